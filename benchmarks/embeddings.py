@@ -47,7 +47,7 @@ def case(name, rows=1_000_000, width=64, uniform=False, optimizer=olu.torch.Adam
         ours(next(ids))
     mine, peer = [], []
     for _ in range(TURNS):
-        mine += [ours(next(ids)) for _ in range(-(-table.weight.backlog.length // TURNS))]
+        mine += [ours(next(ids)) for _ in range(-(-table.weight.lazy_history.length // TURNS))]
         peer += [theirs(next(ids)) for _ in range(PEER_STEPS)][2:]  # once its caches are warm
     peers = {"SparseAdam": statistics.mean(peer)}
     return Row(f"{name}, {rows // 10**6}M x {width}", statistics.mean(mine), peers)

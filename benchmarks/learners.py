@@ -12,7 +12,7 @@ from step import Model, fused, race
 
 import olu
 from olu import ops
-from olu.analysis.layout import layout
+from olu.compile.rule import trace
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def eager(learner, params):
 def rows(scale):
     builtin = [getattr(olu, name)() for name in olu.learners.__all__ if name != "Learner"]
     for learner in [AdaBelief(), *builtin]:
-        name, arrays = type(learner).__name__, len(layout(learner).per_coordinate)
+        name, arrays = type(learner).__name__, len(trace(learner).per_coordinate)
         # A bank of experts has many times Adam's state, and would not fit ten times over.
         model = Model(shapes.t5_small(min(scale, 4)) if arrays < 4 else shapes.vit_small())
         peers = {label: make(model.params).step for label, make in PEERS.get(name, {}).items()}

@@ -1,9 +1,11 @@
 import os
+import tarfile
+from pathlib import Path
 
 import pytest
 import torch
 
-from olu.torch import devices
+from olu.torch.engine import devices
 
 GPU = torch.cuda.is_available()
 if not GPU:
@@ -20,3 +22,12 @@ def device(request, monkeypatch):
     backend = {"numba": "cpu", "triton": "cuda", "eager": "eager"}[request.param]
     monkeypatch.setattr(devices, "backend_for", lambda device: backend)
     return torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def format_1(tmp_path_factory):
+    """The folder that `fixtures/make_format_1.py` wrote."""
+    folder = tmp_path_factory.mktemp("format-1")
+    with tarfile.open(Path(__file__).parent / "fixtures" / "format-1.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from olu import ops
-from olu.analysis.layout import initial_state, layout
+from olu.compile.rule import initial_state, trace
 from olu.learners import Learner
+from olu.learners.ftrl import in_ratio_form
 from olu.step import fields
 
 try:
@@ -53,11 +54,12 @@ def scale_by_learner(learner: Learner) -> optax.GradientTransformation:
     >>> direction.update(jnp.array([2.0]), direction.init(jnp.zeros(1)))[0].tolist()
     [2.0]
     """
+    learner = in_ratio_form(learner)
     initial = initial_state(learner)
     start = fields.flatten(initial)
-    stored = layout(learner)
+    stored = trace(learner)
     # Counters come from the integer count, because a float32 stops counting at 2^24.
-    shared_names = [name for name in stored.per_tensor if name not in stored.counters]
+    shared_names = stored.per_tensor
     pairs = [stored.per_coordinate[i : i + 2] for i in range(0, len(stored.per_coordinate), 2)]
     keys = [",".join(pair) for pair in pairs]
 

@@ -8,7 +8,7 @@ import torch
 
 from olu import ops
 from olu.kernels.program import Array, Reduction, assemble, index, split_jobs
-from olu.torch.devices import Device, Table
+from olu.torch.engine.devices import Column, Device, Table
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, math.inf, -math.inf, math.nan, 1e-30, 1e30]
 
@@ -45,9 +45,11 @@ def run(device, results, inputs, reductions=None):
         tensors[array.name] = torch.full((count + 1,), 7, dtype=dtype, device=device)
     jobs = split_jobs(0, 0, size, 2048)
     totals = {name: Table(np.zeros(len(jobs)), target, np.float64) for name in reductions or {}}
-    columns = {name: target.column([tensor]) for name, tensor in tensors.items()}
+    columns = {name: Column([tensor.data_ptr()], target) for name, tensor in tensors.items()}
+    for name, column in columns.items():
+        column.tensors = [tensors[name]]
     tables = {name: table.data for name, table in totals.items()}
-    target.bind(assemble(results, reductions), columns, tables)(target.place(jobs), size)
+    target.bind(assemble(results, reductions), columns | tables)(target.place(jobs), size)
     assert all(tensors[array.name][-1] == 7 for array in results), "wrote past the end"
     stored = {array.name: tensors[array.name][:-1].cpu().numpy() for array in results}
     return stored | {name: table.tensor.cpu().numpy() for name, table in totals.items()}
@@ -86,12 +88,12 @@ def test_reductions_blocks_and_positions(device, size):
         device,
         {Array("peaks", "float32", ops.BLOCK): ops.block_max(value), Array("at", "int32"): index()},
         {"x": x},
-        {"sum": Reduction("sum", value + 1), "max": Reduction("max", abs(value + 9))},
+        {"sum": Reduction("sum", value + 1), "max": Reduction("max", value - 9)},
     )
     assert got["peaks"].tolist() == [x[at : at + 32].max() for at in range(0, size, 32)]
     assert got["at"].tolist() == list(range(size))
     assert got["sum"].sum() == pytest.approx(math.fsum(x + 1), rel=1e-6)
-    assert got["max"].max() == abs(x + 9).max()
+    assert got["max"].max() == (x - 9).max()
 
 
 def test_flush_and_the_callers_own_subnormals(device):

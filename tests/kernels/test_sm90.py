@@ -19,9 +19,10 @@ def ptx(program, lanes=None):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from olu.kernels import cuda
+    from olu.kernels.cuda import launch as cuda
+    from olu.kernels.functions import lower
 
-    kernel = cuda.compile_kernel(program)
+    kernel = cuda.compile_kernel(program := lower(program))
     pointers = {"int64": "*i64", "int32": "*i32", "float32": "*fp32", "float64": "*fp64"}
     dtypes = {array.name: "int64" for array in program.arrays} | program.scalars
     tables = [pointers[dtypes.get(name, "float64")] for name in program.tables]
@@ -35,31 +36,33 @@ def main():
     import torch
 
     import olu
-    from olu.torch.groups import Group
+    from olu.compile.catch_up import derive
+    from olu.compile.schedule import fold
     from olu.torch.monitor.measures import in_kernel
-    from olu.torch.recipe import recipe
-    from olu.torch.replay import derive
 
-    def recipe_of(learner, dtype="float32", **options):
-        group = olu.torch.OLU([torch.zeros(1)], learner, 0.1, **options).param_groups[0]
-        return recipe(Group(learner, group), dtype, dtype)
+    def step_of(learner, dtype="float32", **options):
+        optimizer = olu.torch.OLU([torch.zeros(1)], learner, 0.1, **options)
+        return optimizer._engine.groups(optimizer)[0].step(dtype, dtype)
 
-    adam = recipe_of(olu.Adam())
-    text = ptx(adam.pipeline().body)
+    def kernels(*sweeps):
+        return [program for s in sweeps for stage in s.stages for program in stage[:2] if program]
+
+    adam = step_of(olu.Adam())
+    text = ptx(kernels(*adam.sweeps(None))[-1])
     assert re.search(r"ld\.global\.v4\.[bf]32", text) and re.search(r"st\.global\.v4\.[bf]32", text)
     assert "div.rn.f32" in text and "sqrt.rn" in text and ".approx" not in text
     # Without contraction, the only fused operations are those that the rule asks for.
     assert "mul.rn.f32" in text and "add.rn.f32" in text
 
-    precise = recipe_of(olu.Adam(), "float64")
+    precise = step_of(olu.Adam(), "float64")
     replay = derive(adam, precise, frozenset())
-    programs = [adam.pipeline().head, adam.squares, precise.pipeline().body, replay.head]
-    programs += [adam.pipeline(in_kernel).body]
-    programs += recipe_of(olu.Adam(), "bfloat16", state="8bit", query="exponential").pipeline()
-    rich = recipe_of(olu.Adam(), "float16", state="compact", query="uniform", ema=0.9)
-    programs += [rich.pipeline().body, rich.output.body]
+    programs = [replay.head, fold(((adam.weight.name, "max"),))]
+    programs += kernels(adam.norm, *adam.sweeps(in_kernel), *precise.sweeps(None))
+    short = step_of(olu.Adam(), "bfloat16", state="8bit", query="exponential")
+    rich = step_of(olu.Adam(), "float16", state="compact", query="uniform", ema=0.9)
+    programs += kernels(*short.sweeps(None), *rich.sweeps(None), *rich.output)
     for name in sorted(set(olu.learners.__all__) - {"Learner"}):
-        programs.append(recipe_of(getattr(olu, name)()).pipeline().body)
+        programs.append(kernels(*step_of(getattr(olu, name)()).sweeps(None))[-1])
     for program in programs:
         assert ".target sm_90" in ptx(program)
     assert ".target sm_90" in ptx(replay.body, lanes=64)

@@ -5,7 +5,8 @@ import torch
 from torch_support import assert_identical, params_of, randn, run, weights
 
 import olu
-from olu.kernels import cpu, strips
+from olu.kernels.cpu import launch as cpu
+from olu.kernels.cpu import strips
 
 SHAPES = [(1,), (15,), (16,), (191,), (193,), (1000,)]
 

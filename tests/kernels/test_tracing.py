@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import olu
-from olu.analysis.layout import layout
-from olu.kernels import cpu
+from olu.compile.rule import trace
+from olu.kernels.cpu import launch as cpu
 
 
 def learner_that_plays(rule):
@@ -47,8 +47,8 @@ def learner_that_plays(rule):
         (lambda self, x: x.sqrt(), "ops.sqrt"),
         (lambda self, x: x > 0 & x, "brackets"),
         (lambda self, x: (x < 0) - (x > 0), "ops.where"),
-        (lambda self, x: -(x > 0), "ops.where"),
-        (lambda self, x: x / np.linalg.norm(x), "one coordinate"),
+        (lambda self, x: -(x > 0) * x, r"no negative: write ops.where"),
+        (lambda self, x: x / np.linalg.norm(x), "ops.norm"),
         (lambda self, x: None, "one number"),
     ],
 )
@@ -139,9 +139,13 @@ def test_new_shapes_and_floats_compile_nothing():
 
 
 def test_only_what_is_read_is_stored():
-    assert layout(olu.SGD()).per_coordinate == ()
-    assert layout(olu.AdaGrad()).per_coordinate == ("scale",)
-    assert layout(olu.Adam(amsgrad=True)).per_coordinate == ("ratio", "scale", "peak")
+    assert trace(olu.SGD()).per_coordinate == ()
+    assert trace(olu.AdaGrad()).per_coordinate == ("scale",)
+    assert trace(olu.Adam(amsgrad=True)).per_coordinate == (
+        "exp_avg",
+        "exp_avg_sq",
+        "max_exp_avg_sq",
+    )
 
 
 def test_a_second_process_loads_from_disk_and_import_is_light(tmp_path, monkeypatch):
@@ -149,7 +153,7 @@ def test_a_second_process_loads_from_disk_and_import_is_light(tmp_path, monkeypa
     script = """
 import sys, olu
 assert not {"torch", "jax", "matplotlib", "numba"} & sys.modules.keys()
-from olu.kernels import loops
+from olu.kernels.cpu import loops
 built, emit = [], loops.JobLoop.emit
 loops.JobLoop.emit = lambda *args: built.append(emit(*args))
 print(olu.play(olu.SGD(), [2.0])[1], len(built))

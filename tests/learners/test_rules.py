@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import olu
+from olu.learners.ftrl import in_ratio_form
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden.json").read_text())["cases"]
 LEARNERS = [getattr(olu, name)() for name in olu.learners.__all__ if name != "Learner"]
@@ -54,6 +55,26 @@ def test_two_betas_equal_the_literal_sums(losses, beta1, beta2, eps):
     got = olu.play(olu.BetaFTRL(beta1, beta2, eps=eps), losses)
     size = abs(literal(np.abs(losses), beta1, beta2, eps))
     assert (abs(got - literal(losses, beta1, beta2, eps)) <= 1e-12 * size + 1e-300).all()
+
+
+@settings(deadline=None, derandomize=True, max_examples=60)
+@given(
+    st.lists(st.just(0.0) | st.floats(-1e3, 1e3).filter(lambda x: abs(x) > 1e-3), max_size=30),
+    st.tuples(st.floats(0, 0.999), st.floats(0.3, 0.9999)),
+    st.sampled_from([1e-8, 0.1]),
+    st.booleans(),
+)
+def test_adams_two_forms_are_one_rule(losses, betas, eps, amsgrad):
+    """Each round commutes with the change of variables, and both forms play the same."""
+    adam = olu.Adam(betas, eps, amsgrad)
+    ratio_form = in_ratio_form(adam)
+    assert type(adam).weights is type(ratio_form).weights and type(adam).play is olu.BetaFTRL.play
+    moments, ratios = adam.initial(), ratio_form.initial()
+    for loss in losses:
+        moments, ratios = adam.observe(moments, loss), ratio_form.observe(ratios, loss)
+        assert adam.to_ratio_form(moments) == pytest.approx(ratios, rel=1e-9, abs=1e-12)
+        assert adam.from_ratio_form(ratios) == pytest.approx(moments, rel=1e-9, abs=1e-12)
+        assert adam.play(moments) == pytest.approx(ratio_form.play(ratios), rel=1e-9, abs=1e-12)
 
 
 @pytest.mark.parametrize("scale", [1.0, 1e-30, 1e30])

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import olu
-from olu.analysis.layout import layout
+from olu.compile.rule import trace
 from olu.experiments.language import Size, train
+from olu.learners.ftrl import in_ratio_form
 from olu.learners.kinds import Exact, Ratio, Scale
-from olu.step.formats import FORMATS
+from olu.step.formats import FORMATS, Format
 from olu.step.noise import Noise
 
 LIMITS = {"compact": 0.005, "8bit": 0.04}
@@ -18,8 +19,10 @@ EXPORTED = [getattr(olu.learners, name) for name in olu.learners.__all__]
 LEARNERS = [c() for c in EXPORTED if hasattr(c, "observe") and c is not olu.Learner]
 
 
-def format_of(name, learner):
-    return FORMATS[name](learner, layout(learner).per_coordinate, "float32")
+def format_of(name, learner, fields=None):
+    rule = trace(in_ratio_form(learner))
+    kinds = {field: rule.kinds[field] for field in fields or rule.per_coordinate}
+    return Format(kinds, "float32", FORMATS[name](kinds))
 
 
 def size(name, learner):
@@ -28,11 +31,11 @@ def size(name, learner):
 
 def through(name, step=0, learner=olu.Adam(), **fields):  # noqa: B008
     """Encode and decode in NumPy."""
-    stored = FORMATS[name](learner, list(fields), "float32")
+    stored = format_of(name, learner, fields)
     arrays = [np.array(x, np.float32) for x in np.broadcast_arrays(*fields.values())]
     noise = Noise(np.int32([7]), np.int32([step]), np.arange(len(arrays[0]), dtype=np.int32))
     with np.errstate(all="ignore"):
-        words = stored.encode(dict(zip(fields, arrays, strict=True)), learner, noise)
+        words = stored.encode(dict(zip(fields, arrays, strict=True)), noise)
         assert [words[w.name].dtype for w in stored.words] == [w.dtype for w in stored.words]
         return stored.decode(words)
 
@@ -94,8 +97,8 @@ class Nested(olu.Learner):
 
 
 def test_kinds_reach_into_tuples_and_postponed_annotations():
-    names = list(olu.step.fields.flatten(Nested().initial()))
-    words = FORMATS["compact"](Nested(), names, "float32").words
+    kinds = olu.step.fields.flatten(olu.learners.kinds.of_each(Nested().initial()))
+    words = Format(kinds, "float32", FORMATS["compact"](kinds)).words
     assert [word.dtype for word in words] == ["int32", "int32", "int16", "float32", "float32"]
 
 
@@ -239,8 +242,9 @@ def test_float64_weights(name):
 def test_every_learner_follows_its_full_state(name, learner):
     """In NumPy, which needs no kernel."""
     flatten, unflatten = olu.step.fields.flatten, olu.step.fields.unflatten
+    learner = in_ratio_form(learner)
     exact = stored = learner.initial()
-    names, results = layout(learner).per_coordinate, []
+    names, results = trace(learner).per_coordinate, []
     for step, loss in enumerate((noisy(40) + 0.5).astype(np.float32)):
         exact, stored = learner.observe(exact, loss), learner.observe(stored, loss)
         results.append([learner.play(exact), learner.play(stored)])

@@ -18,7 +18,7 @@ from torch_support import (
 )
 
 import olu
-from olu.torch import checkpoint
+from olu.torch.state import checkpoint
 
 SHAPES = ((3, 64), (5, 7), ())  # whole blocks, a broken block, and a single number
 DTYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.complex64
@@ -47,7 +47,8 @@ def test_a_resumed_run_is_bit_identical(dtype, options, training):
     second = olu.torch.AdamW(copies(params_of(first)))  # the options come from the checkpoint
     second.load_state_dict(through_a_file(first.state_dict()))
     assert second.training == (training or "ema" not in options)
-    second.defaults.update(unbroken.defaults)  # which checkpoints note, and steps never read
+    for group, same in zip(second.param_groups, unbroken.param_groups, strict=True):
+        group["olu"] = same["olu"]  # it notes the constructor's arguments, which steps never read
     assert_identical(snapshot(run(second.train(), range(4, 8))), snapshot(unbroken))
 
 
@@ -97,7 +98,8 @@ def test_a_copy_goes_on_by_itself(how, training):
 @pytest.mark.parametrize("name", ["Adam", "AdamW"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
 @pytest.mark.parametrize("amsgrad", [False, True])
-def test_from_torch_and_back_in_mid_run(name, dtype, amsgrad):
+@pytest.mark.parametrize("method", ["state_dict", "torch_state_dict"])
+def test_from_torch_and_back_in_mid_run(name, dtype, amsgrad, method):
     options = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 0.1, "amsgrad": amsgrad}
     theirs, ours, params = (
         getattr(torch.optim, name),
@@ -107,9 +109,10 @@ def test_from_torch_and_back_in_mid_run(name, dtype, amsgrad):
     start, unbroken = widened(params), run(theirs(widened(params), **options), 15)
     middle, last = ours(params), theirs(params)
     middle.load_state_dict(through_a_file(run(theirs(params, **options), 5).state_dict()))
-    last.load_state_dict(through_a_file(run(middle, range(5, 10)).torch_state_dict()))
+    last.load_state_dict(through_a_file(getattr(run(middle, range(5, 10)), method)()))
     assert_follows(params_of(run(last, range(10, 15))), params_of(unbroken), start, 1e-5)
-    assert last.param_groups[0].keys() == unbroken.param_groups[0].keys()
+    if method == "torch_state_dict":
+        assert last.param_groups[0].keys() == unbroken.param_groups[0].keys()
 
 
 @pytest.mark.parametrize(("state", "tolerance"), [("compact", 0.005), ("8bit", 0.04)])
@@ -133,7 +136,7 @@ def test_torchs_odd_states():
     theirs.step()
     saved = copy.deepcopy(theirs.state_dict())
     saved["state"][0]["step"] = 3
-    for key in ("maximize", "decoupled_weight_decay", "fused"):
+    for key in ("maximize", "decoupled_weight_decay", "fused", "amsgrad"):
         del saved["param_groups"][0][key]
     start, ours = widened(params), olu.torch.AdamW(copies(params))
     ours.load_state_dict(saved)
@@ -153,38 +156,6 @@ def test_torchs_state_may_be_assigned():
     assert_follows(*(params_of(run(o, 3)) for o in (ours, theirs)), start)
 
 
-def reset(optimizer):
-    for state in optimizer.state.values():
-        if "exp_avg" in state:
-            state["exp_avg"].zero_()
-
-
-def log(optimizer):
-    for state in optimizer.state.values():
-        assert state.get("exp_avg_sq").min() >= 0 and state.get("momentum_buffer") is None
-
-
-def prune(optimizer):
-    """The weight first, and then its moments."""
-    for param in params_of(optimizer):
-        param.data, param.grad = param.data[1:].clone(), None
-        for key in ("exp_avg", "exp_avg_sq"):
-            optimizer.state[param][key] = optimizer.state[param][key][1:]
-
-
-@pytest.mark.parametrize("surgery", [reset, log, prune])
-@pytest.mark.parametrize("history", ["stepped", "loaded"])
-def test_scripts_may_reach_the_moments_by_torchs_keys(surgery, history):
-    results = []
-    for make in (olu.torch.AdamW, torch.optim.AdamW):
-        optimizer = run(make(weights(dtype=torch.float64), lr=0.1), 3)
-        if history == "loaded":
-            optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
-        surgery(optimizer)
-        results.append(params_of(run(optimizer, range(3, 6))))
-    torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
-
-
 def test_resuming_keeps_the_options_that_were_newly_asked_for():
     first = run(olu.torch.AdamW(weights(), lr=0.1, ema=0.9, query="uniform"), 2)
     first.param_groups[0]["ema"] = None
@@ -195,6 +166,75 @@ def test_resuming_keeps_the_options_that_were_newly_asked_for():
     assert (group["max_grad_norm"], group["state"]) == (1.0, "compact")
 
 
+@pytest.mark.parametrize("where", ["constructor", "group"])
+@pytest.mark.parametrize(
+    "option", [{"state": "full"}, {"ema": None}, {"max_grad_norm": 0.5}], ids=str
+)
+def test_an_option_that_is_given_on_resume_holds(where, option):
+    saved = {"state": "compact", "ema": 0.9, "max_grad_norm": 2.0}
+    first = run(olu.torch.AdamW(weights(), **saved), 2)
+    group = {"params": weights()} | (option if where == "group" else {})
+    second = olu.torch.AdamW([group], **(option if where == "constructor" else {}))
+    for _ in range(2):  # Accelerate loads an optimizer's own checkpoint into it
+        second.load_state_dict(through_a_file(first.state_dict()))
+        first = run(second, 1)
+    assert second.param_groups[0].items() >= (saved | option).items()
+
+
+def test_a_state_that_was_resized_with_its_layer_loads():
+    saved = through_a_file(run(olu.torch.AdamW(weights()), 2).state_dict())
+    for name in ("exp_avg", "exp_avg_sq"):
+        saved["state"][0][name] = saved["state"][0][name][:3]
+    results = []
+    for make in (olu.torch.AdamW, torch.optim.AdamW):
+        optimizer = make(weights([(3, 7), (3,)], torch.float64))
+        optimizer.load_state_dict(copy.deepcopy(saved))
+        results.append(params_of(run(optimizer, 2)))
+    torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As SAM is usually written: it shares the groups and the state, and has torch's loader."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, {})
+        self.inner, self.state = inner, inner.state
+
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+        self.inner.param_groups, self.inner.state = self.param_groups, self.state
+
+
+LOADERS = {
+    "a wrapper": lambda optimizer, saved: Wrapper(optimizer).load_state_dict(saved),
+    "the base class": torch.optim.Optimizer.load_state_dict,
+}
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("source", [olu.torch.AdamW, torch.optim.AdamW])
+def test_torchs_own_loader_works_on_full_state(loader, source):
+    first = run(source(weights(), lr=0.1), 3)
+    start, second = copies(params_of(first)), olu.torch.AdamW(copies(params_of(first)))
+    LOADERS[loader](second, through_a_file(first.state_dict()))
+    assert_follows(*(params_of(run(o, range(3, 6))) for o in (second, first)), start, 1e-5)
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.float32, {"state": s}) for s in STATES[1:]] + [(torch.bfloat16, {"ema": 0.9})],
+    ids=str,
+)
+def test_what_torchs_own_loader_destroys_is_refused_by_name(loader, dtype, options):
+    optimizer = run(olu.torch.AdamW(weights(dtype=dtype), **options), 3)
+    before = copies(params_of(optimizer))
+    with pytest.raises(ValueError, match=r"has been cast .* torch\.optim\.Optimizer\.load_state"):
+        LOADERS[loader](optimizer, optimizer.state_dict())
+        optimizer.step()
+    assert_identical(params_of(optimizer), before)
+
+
 def test_the_format_may_change_in_mid_run():
     start, exact = weights(SHAPES[:2]), run(olu.torch.AdamW(weights(SHAPES[:2]), lr=0.1), 10)
     optimizer = olu.torch.AdamW(weights(SHAPES[:2]), lr=0.1)
@@ -202,7 +242,7 @@ def test_the_format_may_change_in_mid_run():
         optimizer.param_groups[0]["state"] = state
         assert (
             len(run(optimizer, [step]).state_dict()["state"][0])
-            == {"full": 4, "compact": 3, "8bit": 6}[state]
+            == {"full": 3, "compact": 3, "8bit": 6}[state]
         )
     assert_follows(params_of(optimizer), params_of(exact), start, 0.04)
 
@@ -239,19 +279,22 @@ def _of(make, params=weights, steps=2):
 REFUSED = {
     "is of Lion": _of(lambda p: olu.torch.OLU(p, olu.Lion(), 0.1)),
     "is of BetaFTRL": _of(lambda p: olu.torch.BetaFTRL(p, 0.1)),
-    "is of another optimizer": _of(torch.optim.NAdam),
+    "'mu_product'.*of another optimizer": _of(torch.optim.NAdam),
+    "checkpoint is of another optimizer": _of(lambda p: torch.optim.SGD(p, momentum=0.9)),
     "different number of parameter groups": _of(
         lambda p: olu.torch.AdamW([{"params": x} for x in p])
     ),
     "doesn't match the size": _of(lambda p: olu.torch.AdamW(p[:1])),
     r"shape \(7, 5\), not \(5, 7\)": _of(olu.torch.AdamW, lambda: weights([(7, 5), (3,)])),
     r"shape \(4,\), not \(3,\)": _of(torch.optim.AdamW, lambda: weights([(5, 7), (4,)])),
-    "of other shapes": _of(olu.torch.AdamW, lambda: weights([(7, 5), (3,)]), steps=0),
     "format version 99": _edited(lambda state, group: group["olu"].update(version=99)),
     "lr must be": _edited(lambda state, group: group.update(lr=float("nan"))),
-    "needs": _edited(lambda state, group: state.pop("scale")),
-    "lacks 'epsilon'": _edited(lambda state, group: state.pop("epsilon")),
-    "'ratio' of parameter 1 .* must be a tensor": _edited(lambda s, g: s.update(ratio=[0.0] * 3)),
+    r"needs \['exp_avg_sq'\]": _edited(lambda state, group: state.pop("exp_avg_sq")),
+    "'m', 'step'.* but needs": _edited(lambda s, g: s.update(m=s.pop("exp_avg"))),
+    r"\['v'\]: it is of another": _edited(lambda s, g: [s.pop("step"), s.update(v=s["exp_avg"])]),
+    "-3.0, which is no count": _edited(lambda s, g: s.update(step=torch.tensor(-3.0))),
+    "'ratio_and_scale'.* but needs": _edited(lambda s, g: s.pop("epsilon"), state="compact"),
+    "'exp_avg' of parameter 1 .* be a tensor": _edited(lambda s, g: s.update(exp_avg=[0.0] * 3)),
     "'step' of parameter 1 .* must be one number": _edited(lambda s, g: s.update(step=None)),
     "only one of 'average'": _edited(lambda state, group: state.pop("average"), ema=0.9),
     "'training_weight' of": _edited(lambda s, g: s.update(training_weight=torch.ones(9)), ema=0.9),
@@ -273,7 +316,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_with_nothing_changed(message)
 
 def test_only_adam_changes_over_with_torch_and_only_in_train_mode():
     lion = olu.torch.OLU(weights(), olu.Lion(), 0.1)
-    with pytest.raises(ValueError, match="is of torch's Adam, but this learner is Lion"):
+    with pytest.raises(ValueError, match="is of Adam, but this learner is Lion"):
         lion.load_state_dict(run(torch.optim.AdamW(weights()), 1).state_dict())
     with pytest.raises(ValueError, match="cannot continue a run of Lion"):
         lion.torch_state_dict()

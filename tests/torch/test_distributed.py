@@ -4,7 +4,9 @@ Starting the processes is what costs, so all checks share one start, and the tes
 """
 
 import copy
+import functools
 import importlib
+import itertools
 import json
 import os
 import subprocess
@@ -137,7 +139,7 @@ def check_fsdp_and_hsdp_equal_one_process(meshes, folder):
         norm = assert_equals_torch(net, optimizer, 0.5)
         assert float(optimizer.grad_norm) == pytest.approx(norm, rel=1e-5)
         for param, state in optimizer.state.items():
-            assert (state["ratio"].shape, state["ratio"].placements) == (
+            assert (state["exp_avg"].shape, state["exp_avg"].placements) == (
                 param.shape,
                 param.placements,
             )
@@ -319,17 +321,51 @@ def check_sharded_runs_change_over_with_torch(meshes, folder):
     assert_follows(whole(params_of(feed(last, range(4, 6)))), params_of(unbroken), start)
 
 
+def check_distributed_checkpoints_cross_over_with_torch(meshes, folder):
+    makers = torch.optim.AdamW, functools.partial(olu.torch.AdamW, max_grad_norm=1e9)
+    for number, (flat, (source, target)) in enumerate(
+        itertools.product((False, True), itertools.permutations(makers))
+    ):
+        nets, place = (sharded(meshes["all"]), sharded(meshes["grid"])), folder / str(number)
+        first, second = source(nets[0].parameters(), 0.1), target(nets[1].parameters())
+        save(nets[0], feed(first, range(3)), place, flatten_optimizer_state_dict=flat)
+        load(nets[1], second, place, flatten_optimizer_state_dict=flat)
+        start = whole(params_of(first))
+        assert_follows(*(whole(params_of(feed(o, [3, 4]))) for o in (second, first)), start, 1e-5)
+
+
+def check_a_folder_loads_by_its_own_keys(meshes, folder):
+    for state in ("full", "8bit"):
+        nets = sharded(meshes["all"]), sharded(meshes["all"])
+        first = olu.torch.AdamW(nets[0].parameters(), 0.1, state=state, **STAGES)
+        save(nets[0], feed(first, range(3)).eval(), folder / state)
+        nets[1].load_state_dict(nets[0].state_dict())
+        second = olu.torch.AdamW(nets[1].parameters())
+        olu.torch.load_distributed(nets[1], second, folder / state)
+        assert_identical(*(whole(params_of(feed(o.train(), [3, 4]))) for o in (first, second)))
+
+
+def check_reading_the_state_on_one_rank_changes_nothing(meshes, folder):
+    net = torch.nn.parallel.DistributedDataParallel(model())
+    optimizer = olu.torch.AdamW(net.parameters(), 0.1)
+    for step in range(5):
+        train(net, optimizer, [step])
+        for param in net.parameters() if dist.get_rank() == 0 else ():
+            assert optimizer.state[param]["exp_avg"].any()
+    assert_replicas_agree(whole(net.parameters()))
+
+
 def check_sharded_state_may_be_moved_through_an_old_reference(meshes, folder):
     moved, calm = (
         feed(olu.torch.AdamW(sharded(meshes["all"]).parameters()), [0]) for _ in range(2)
     )
-    held = moved.state[params_of(moved)[0]]["ratio"]
+    held = moved.state[params_of(moved)[0]]["exp_avg"]
     feed(moved, range(1, 4))
     held._local_tensor = held._local_tensor.clone()
     assert_identical(
         whole(params_of(feed(moved, [4, 5]))), whole(params_of(feed(calm, range(1, 6))))
     )
-    assert_identical(held.full_tensor(), calm.state[params_of(calm)[0]]["ratio"].full_tensor())
+    assert_identical(held.full_tensor(), calm.state[params_of(calm)[0]]["exp_avg"].full_tensor())
 
 
 CHECKS = {name[6:]: check for name, check in globals().copy().items() if name.startswith("check_")}
@@ -373,7 +409,7 @@ def test_on_every_rank(name, results):
 
 if __name__ == "__main__":
     # Forked, the ranks import all this once between them.
-    for module in ("torch._dynamo", "torch.distributed.optim", "olu.kernels.cpu"):
+    for module in ("torch._dynamo", "torch.distributed.optim", "olu.kernels.cpu.launch"):
         importlib.import_module(module)
     torch.multiprocessing.start_processes(
         rank_main, (Path(sys.argv[1]),), RANKS, start_method="fork"

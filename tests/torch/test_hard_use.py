@@ -4,11 +4,13 @@
 """
 
 import copy
+import functools
 import itertools
 import math
 import os
 import pickle
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
 import torch
@@ -39,6 +41,26 @@ layouts = st.sampled_from(list(LAYOUTS))
 
 def _reversed(x):
     return x.permute(tuple(reversed(range(x.ndim))))
+
+
+def _entry(optimizer, at):
+    return optimizer.state[params_of(optimizer)[at]]
+
+
+# Ways to double a tensor of the state. `old` is a reference from some steps ago.
+ROUTES = {
+    "old reference": lambda o, at, name, old: old.mul_(2),
+    "items": lambda o, at, name, old: dict(_entry(o, at).items())[name].mul_(2),
+    "setdefault": lambda o, at, name, old: _entry(o, at).setdefault(name, None).mul_(2),
+    "deepcopy": lambda o, at, name, old: _entry(o, at)[name].mul_(2),
+    "state_dict": lambda o, at, name, old: o.state_dict()["state"][at][name].mul_(2),
+    "assignment": lambda o, at, name, old: _entry(o, at).update({name: 2 * old}),
+}
+
+
+def in_a_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
 
 
 def setting(**choices):
@@ -279,16 +301,65 @@ class BesideTorch(Pair):
         state.update({key: LAYOUTS[layout](value) for key, value in state.items()})
         self.go_on()
 
-    @stateful.rule(forth=st.booleans())
-    def cross_over(self, forth):
+    @stateful.rule(
+        pick=picks,
+        name=st.sampled_from(["exp_avg", "exp_avg_sq", "step"]),
+        route=st.sampled_from(list(ROUTES)),
+        threaded=st.booleans(),
+    )
+    def edit_state(self, pick, name, route, threaded):
+        self.go_on()
+        held = [
+            optimizer.state[param][name]
+            for optimizer, param in zip((self.ours, self.oracle), self.pair(pick), strict=True)
+        ]
+        self.steps(pick, "fresh", 1.0, 0, 2)
+        if route == "deepcopy":
+            self.ours = copy.deepcopy(self.ours)
+        for optimizer, old in zip((self.ours, self.oracle), held, strict=True):
+            edit = functools.partial(ROUTES[route], optimizer, pick % len(self.pairs()), name, old)
+            in_a_thread(edit) if threaded else edit()
+        self.go_on()
+
+    @stateful.rule(threaded=st.booleans())
+    def read_state(self, threaded):
+        def compare():
+            for mine, theirs in self.pairs():
+                for name, value in self.oracle.state.get(theirs, {}).items():
+                    ours = self.ours.state[mine][name]
+                    assert (ours - value).norm() <= 1e-9 * value.norm() + 1e-14
+                assert bool(self.ours.state[mine]) == bool(self.oracle.state.get(theirs))
+
+        in_a_thread(compare) if threaded else compare()
+
+    @stateful.rule(pick=picks, rows=st.integers(0, 3))
+    def prune_and_extend(self, pick, rows):
+        for optimizer, group in zip((self.ours, self.oracle), self.groups(pick), strict=True):
+            if (old := group["params"][0]).ndim:
+                group["params"][0] = new = torch.nn.Parameter(torch.cat([old[1:], old[:rows]]))
+                optimizer.state[new] = {
+                    name: value if name == "step" else torch.cat([value[1:], value[:rows]])
+                    for name, value in optimizer.state.pop(old, {}).items()
+                }
+        self.go_on()
+
+    @stateful.rule(pick=picks)
+    def share_state(self, pick):
+        entry = self.ours.state[self.pair(pick)[0]]
+        shared = [value.share_memory_() for value in entry.values()]
+        self.go_on()
+        assert not shared or entry["step"].is_shared()
+
+    @stateful.rule(forth=st.booleans(), method=st.sampled_from(["state_dict", "torch_state_dict"]))
+    def cross_over(self, forth, method):
         if forth:
-            saved = through_a_file(self.ours.torch_state_dict())
+            saved = through_a_file(getattr(self.ours, method)())
             for group in saved["param_groups"]:
                 group["lr"] = float(group["lr"])
             self.oracle.load_state_dict(saved)
         else:
             self.ours.load_state_dict(self.oracle.state_dict())
-            self.skipped = 0
+            self.skipped = self.ours.skipped_steps
         self.go_on()
 
 

@@ -42,7 +42,7 @@ class Twins:
 
     @property
     def behind(self):
-        return self.early.backlog is not None
+        return self.early.lazy_history is not None
 
     def check(self, got=None):
         expected = next(self.oracle.parameters()).detach()
@@ -156,7 +156,7 @@ def test_what_reads_no_value_is_free():
 
 def test_the_optimizers_state_is_current():
     twins = Twins().train()
-    scale = twins.optimizer.state[twins.early]["scale"].double()
+    scale = twins.optimizer.state[twins.early]["exp_avg_sq"].double().sqrt()
     expected = twins.reference.state[twins.oracle.weight]["exp_avg_sq"].sqrt()
     torch.testing.assert_close(scale, expected, rtol=1e-4, atol=1e-7)
 
@@ -245,12 +245,12 @@ def test_a_deep_copy_trains_on_alone():
 
 def test_the_history_stays_bounded():
     twins = Twins().train(1)
-    backlog = twins.early.backlog
-    size = backlog._notes.host.nbytes + backlog._products.host.nbytes
+    history = twins.early.lazy_history
+    size = history._notes.host.nbytes + history._products.host.nbytes
     twins.train(600).check()
-    assert twins.train(1).early.backlog is backlog
-    assert backlog._notes.host.nbytes + backlog._products.host.nbytes == size
-    assert backlog._taken.nbytes <= 8 * ROWS
+    assert twins.train(1).early.lazy_history is history
+    assert history._notes.host.nbytes + history._products.host.nbytes == size
+    assert history._taken.nbytes <= 8 * ROWS
 
 
 def test_misuse_is_named():

@@ -145,7 +145,7 @@ def test_lazy_embeddings_stay_lazy_and_keep_their_bits():
             optimizer.step()
             if monitor and step % 20 == 0:
                 probes.append(monitor.probe(lambda: table(torch.arange(500)).square().mean()))
-            assert table.weight.backlog is not None
+            assert table.weight.lazy_history is not None
         assert all(abs(probe.remainder) < -0.01 * probe.change for probe in probes)
         return table.weight.detach().clone(), optimizer.state_dict()["state"]
 

@@ -1,7 +1,9 @@
 """The `torch.optim.Optimizer` contract, refusals, and what a step costs besides time."""
 
+import collections
 import dataclasses
 import gc
+import inspect
 import math
 import sys
 import tracemalloc
@@ -16,15 +18,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch_support import (
     assert_identical,
     give_gradients,
+    gradient,
     params_of,
     randn,
     run,
     snapshot,
+    through_a_file,
     weights,
 )
 
 import olu
-from olu.kernels import cpu
+from olu.kernels.cpu import launch as cpu
 
 
 def test_a_closure_runs_first_with_gradients_on():
@@ -249,12 +253,78 @@ def test_a_setting_that_could_have_no_effect_is_refused():
     with pytest.raises(ValueError, match="cannot set Plain's 'rate'"):
         olu.torch.OLU([{"params": weights(), "rate": 0.0}], Plain(), 0.1)
 
+
+def test_each_group_may_have_a_learner_of_any_class_with_one_launch_for_each_kind():
     @dataclasses.dataclass(frozen=True)
-    class Wrapping(olu.SGD):
+    class Wrapping(olu.Signum):
         inner: olu.Learner = dataclasses.field(default_factory=olu.Signum)
 
-    with pytest.raises(ValueError, match="differ only in numbers"):
-        olu.torch.OLU([{"params": weights(), "learner": Wrapping(olu.Signum(0.1))}], Wrapping(), 1)
+        def observe(self, state, loss):
+            return self.inner.observe(state, loss)
+
+    learners = [olu.Lion(), olu.Adam((0.5, 0.9)), olu.Lion((0.5, 0.6)), olu.Adam()]
+    learners += [Wrapping(), Wrapping(inner=olu.Signum(0.1))]
+
+    def make():
+        groups = [{"params": weights([(9,)]), "learner": learner} for learner in learners]
+        return olu.torch.OLU(groups, olu.Adam(), 0.1)
+
+    first, second = run(make(), 3), make()
+    (plan,) = first._engine.plans.values()
+    assert len(plan.batches) == 3
+    for param, saved in zip(params_of(second), params_of(first), strict=True):
+        param.data.copy_(saved)
+    second.load_state_dict(through_a_file(first.state_dict()))
+    run(second, range(3, 6))
+    for at, (learner, param) in enumerate(zip(learners, params_of(second), strict=True)):
+        (alone,) = weights([(9,)])
+        optimizer = olu.torch.OLU([alone], learner, 0.1)
+        for step in range(6):
+            alone.grad = gradient(alone, step, at)
+            optimizer.step()
+        assert torch.equal(param, alone)
+    with pytest.raises(ValueError, match="is of Lion, but this learner is Adam"):
+        olu.torch.AdamW([{"params": p} for p in params_of(make())]).load_state_dict(
+            first.state_dict()
+        )
+
+
+CONSTRUCTORS = {
+    "AdamW": lambda p: olu.torch.AdamW(p, 0.1, (0.5, 0.6), ema=0.9, amsgrad=True),
+    "Adam": lambda p: olu.torch.Adam(p, 0.1, weight_decay=0.1, state="compact"),
+    "BetaFTRL": lambda p: olu.torch.BetaFTRL(p, 0.1, 0.5, clip=1.0, query="uniform"),
+    "OLU": lambda p: olu.torch.OLU(p, olu.Lion(), 0.1, betas=(0.1, 0.2), max_grad_norm=0.1),
+}
+
+
+@pytest.mark.parametrize("name", CONSTRUCTORS)
+def test_the_defaults_rebuild_every_class_and_its_signature_shows_them(name):
+    first = run(CONSTRUCTORS[name](weights()), 3)
+    first.load_state_dict(first.state_dict())
+    second = run(type(first)(weights(), **first.defaults), 3)
+    assert_identical(params_of(second.eval()), params_of(first.eval()))
+    shown = inspect.signature(type(first)).parameters
+    assert first.defaults.keys() - shown.keys() == ({"betas"} if name == "OLU" else set())
+    assert shown["state"].default == "full"
+    with pytest.raises(TypeError, match="unexpected keyword argument 'max_norm'"):
+        type(first)(weights(), **first.defaults, max_norm=1.0)
+
+
+@pytest.mark.parametrize("sequence", [list, collections.UserList, collections.deque])
+def test_betas_may_be_any_sequence(sequence):
+    expected = params_of(run(olu.torch.AdamW(weights(), betas=(0.5, 0.6)), 3))
+    in_group = [{"params": weights(), "betas": sequence([0.5, 0.6])}]
+    for ours in olu.torch.AdamW(weights(), betas=sequence([0.5, 0.6])), olu.torch.AdamW(in_group):
+        assert_identical(snapshot(run(ours, 3))[0], expected)
+
+
+def test_a_checkpoint_before_lazy_modules_have_their_shapes():
+    model = torch.nn.LazyLinear(3)
+    optimizer = olu.torch.AdamW(model.parameters(), state="8bit")
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    assert optimizer.state[model.weight]["step"] == 1
 
 
 def test_differentiable_is_refused():
@@ -335,17 +405,15 @@ def test_no_new_shape_or_float_compiles_anything():
 def test_an_ordinary_loop_makes_one_plan():
     params = weights()
     optimizer = run(olu.torch.AdamW(params, max_grad_norm=1.0), 1)
-    plan, scheduler = (
-        optimizer._stepper.plan,
-        torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10),
-    )
+    plans = dict(optimizer._engine.plans)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
     for step in range(4):
         optimizer.zero_grad()
         params[step % 2].sum().backward()
         optimizer.step()
         scheduler.step()
         optimizer.state_dict()
-    assert optimizer._stepper.plan is plan
+    assert optimizer._engine.plans == plans
 
 
 @pytest.mark.parametrize(
@@ -396,7 +464,7 @@ def test_a_deleted_optimizer_frees_its_state_at_once():
     params = weights()
     optimizer = run(olu.torch.AdamW(params, max_grad_norm=1.0), 2)
     optimizer.state_dict()
-    state = weakref.ref(optimizer.state[params[0]]["ratio"].untyped_storage())
+    state = weakref.ref(optimizer.state[params[0]]["exp_avg"].untyped_storage())
     gc.disable()
     try:
         del optimizer

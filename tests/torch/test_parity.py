@@ -49,7 +49,7 @@ def test_the_signature_and_defaults_are_torchs(name):
     ours, theirs = (
         inspect.signature(getattr(m, name)).parameters for m in (olu.torch, torch.optim)
     )
-    assert [(p.name, p.kind, p.default) for p in ours.values()][:-1] == [
+    assert [(p.name, p.kind, p.default) for p in ours.values()][: len(theirs)] == [
         (p.name, p.kind, p.default) for p in theirs.values()
     ]
     ours, theirs = twins(name, foreach=False)

@@ -12,8 +12,8 @@ PRELUDE = """
 import os, threading, torch, olu
 
 def train(steps=20):
-    param = torch.nn.Parameter(torch.zeros(200_000))
-    param.grad = torch.ones(200_000)
+    param = torch.nn.Parameter(torch.zeros(400_000))
+    param.grad = torch.ones(400_000)
     optimizer = olu.torch.OLU([param], olu.SGD(), 1.0)
     for _ in range(steps):
         optimizer.step()
@@ -47,7 +47,7 @@ assert [train(int(steps)) for steps in loader] == [1, 2, 3, 4]
 """
 
 EIGHT_AT_ONCE = """
-import olu.kernels.cpu, torch._dynamo  # imported once for all
+import olu.kernels.cpu.launch, torch._dynamo  # imported once for all
 
 children = []
 for _ in range(8):
@@ -77,12 +77,13 @@ def test_eight_processes_compile_at_once_and_then_threads_and_forks_run(tmp_path
     python(EIGHT_AT_ONCE + THREADS_AND_FORKS, NUMBA_CACHE_DIR=str(tmp_path))
 
 
-def test_no_cache_folder_can_be_written_and_the_only_threads_are_numbas_own(tmp_path):
+def test_no_cache_folder_can_be_written_and_torch_has_no_openmp(tmp_path):
     shutil.copytree(olu.__path__[0], tmp_path / "olu", ignore=shutil.ignore_patterns("__pycache__"))
     # Numba tries three folders in turn, and not even root can make one where a file is.
-    file = tmp_path / "olu" / "kernels" / "__pycache__"
+    file = tmp_path / "olu" / "kernels" / "cpu" / "__pycache__"
     file.touch()
-    script = f"assert olu.__path__ == [{str(tmp_path / 'olu')!r}]\n{THREADS_AND_FORKS}"
+    script = f"assert olu.__path__ == [{str(tmp_path / 'olu')!r}]\n"
+    script += f"import olu.kernels.cpu.threads as t; t._openmp = lambda: None\n{THREADS_AND_FORKS}"
     folders = {"NUMBA_CACHE_DIR": str(file), "XDG_CACHE_HOME": str(file)}
-    python(script, tmp_path, NUMBA_THREADING_LAYER="workqueue", **folders)
+    python(script, tmp_path, **folders)
     assert not list(tmp_path.rglob("*.nbi"))

@@ -13,7 +13,7 @@ from torch import nn
 
 import olu
 from olu import ops
-from olu.torch import replay, series
+from olu.compile import catch_up, series
 
 ROWS = 40
 
@@ -61,7 +61,7 @@ def assert_same_move(model, oracle, start, tolerance=1e-4):
 
 
 def is_behind(model):
-    return getattr(model.weight, "backlog", None) is not None
+    return getattr(model.weight, "lazy_history", None) is not None
 
 
 def make(optimizer, lazy, **options):
@@ -81,7 +81,7 @@ def schedule(step, optimizer):
 
 @pytest.mark.parametrize("lazy", [False, True])
 def test_equals_dense_adamw_with_clipping_and_schedules(device, lazy):
-    batches = heavy_tailed(20 if olu.torch.devices.backend_for(device) == "cuda" else 400)
+    batches = heavy_tailed(20 if olu.torch.engine.devices.backend_for(device) == "cuda" else 400)
     oracle = table(False, torch.float64)
     start = oracle.weight.detach().clone()
 
@@ -96,7 +96,7 @@ def test_equals_dense_adamw_with_clipping_and_schedules(device, lazy):
         lambda p: olu.torch.AdamW(p, weight_decay=0.3, max_grad_norm=5.0), lazy, device=device
     )
     train(model, optimizer, batches, schedule)
-    assert is_behind(model) == (lazy and olu.torch.devices.backend_for(device) != "eager")
+    assert is_behind(model) == (lazy and olu.torch.engine.devices.backend_for(device) != "eager")
     assert_same_move(model, oracle, start)
 
 
@@ -131,11 +131,16 @@ def test_the_closed_form_equals_replay_and_dense_adamw(seed, monkeypatch):
         return model.weight.detach().double()
 
     def lazy_moves(summed):
-        monkeypatch.setattr(series, "may_apply", lambda recipe: summed)
-        monkeypatch.setattr("olu.torch.sparse.derive", functools.cache(replay.derive.__wrapped__))
+        monkeypatch.setattr(series, "may_apply", lambda *_: summed)
+        monkeypatch.setattr(
+            "olu.torch.sparse.batch.derive", functools.cache(catch_up.derive.__wrapped__)
+        )
         model, optimizer = make(lambda p: olu.torch.AdamW(p, betas=betas), True)
         result = moves(model, optimizer)
-        assert bool(optimizer._stepper.plan.batches[0]._backlog.replay.powers) == summed
+        assert (
+            bool(next(iter(optimizer._engine.plans.values())).batches[0]._history.replay.powers)
+            == summed
+        )
         monkeypatch.undo()
         return result
 

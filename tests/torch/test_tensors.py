@@ -49,7 +49,7 @@ def test_every_layout_of_weight_and_gradient_gives_the_same_bits(device):
     cases = [(weight, grad) for weight in LAYOUTS.values() for grad in LAYOUTS.values()]
     cases = (
         cases[::4]
-        if device.type == "cpu" and olu.torch.devices.backend_for(device) == "cuda"
+        if device.type == "cpu" and olu.torch.engine.devices.backend_for(device) == "cuda"
         else cases
     )
     params = [torch.nn.Parameter(lay_out(start)) for lay_out, _ in cases]
@@ -80,7 +80,7 @@ def beside_torch(params, disturb=lambda optimizer, step: None, steps=4, **option
 
 
 def test_tiny_empty_and_long_tensors(device):
-    job = olu.torch.devices.Device(device).job_size
+    job = olu.torch.engine.devices.Device(device).job_size
     shapes = [(), (0,), (3, 0, 2), (1,), (31,), (33,), (min(job, 20_000) + 1,)]
     optimizer = beside_torch(weights(shapes, device=device), steps=2)
     assert {float(state["step"]) for state in optimizer.state.values()} == {2}
@@ -166,8 +166,8 @@ def test_more_than_two_to_the_31_elements():
     param.grad[marks] = 1.0
 
     # Writing all of the weight would take 4 GiB, so of the real jobs keep those with a mark.
-    (batch,) = optimizer._stepper.current_plan(optimizer.param_groups).batches
-    starts, counts = batch.jobs[:, START], batch.jobs[:, COUNT]
+    (batch,) = optimizer._engine._held_plan(optimizer).batches
+    starts, counts = (batch.tables.passes.table[:, column] for column in (START, COUNT))
     assert counts.sum() == size
     counts *= sum((starts <= mark) & (mark < starts + counts) for mark in marks) > 0
     optimizer.step()
@@ -260,18 +260,19 @@ def test_a_change_behind_the_optimizers_back_is_noticed(name):
 HANDLES = {
     "the state": (lambda s, p: s, lambda held, p: held.update({p: copy.deepcopy(held[p])})),
     "an entry": (lambda s, p: s[p], lambda held, p: held.update(copy.deepcopy(held))),
-    "a tensor": (lambda s, p: s[p]["ratio"], lambda held, p: held.set_(held.clone())),
-    "a storage": (lambda s, p: s[p]["ratio"].untyped_storage(), lambda held, p: held.resize_(1000)),
-    "a view": (lambda s, p: s[p]["ratio"].data, lambda held, p: held.share_memory_()),
+    "a tensor": (lambda s, p: s[p]["exp_avg"], lambda held, p: held.set_(held.clone())),
+    "a storage": (
+        lambda s, p: s[p]["exp_avg"].untyped_storage(),
+        lambda held, p: held.resize_(1000),
+    ),
+    "a view": (lambda s, p: s[p]["exp_avg"].data, lambda held, p: held.share_memory_()),
 }
 
 
 @pytest.mark.parametrize("name", HANDLES)
 def test_a_change_through_a_reference_from_long_ago_is_noticed(name):
-    """A step does not look at a state that nobody else can reach."""
     (take, move), params = HANDLES[name], weights()
     optimizer = run(olu.torch.AdamW(params), 3)
-    assert optimizer._stepper.plan._watch._private
     held = take(optimizer.state, params[0])
     run(optimizer, range(3, 6))
     move(held, params[0])
@@ -288,16 +289,16 @@ def test_state_that_is_moved_away_is_freed_at_once():
     state = optimizer.state[param]
     storages = [weakref.ref(value.untyped_storage()) for value in state.values()]
     state.update(copy.deepcopy(state))
-    assert [storage() for storage in storages] == [None] * 4
+    assert [storage() for storage in storages] == [None] * 3
 
 
 def test_old_memory_is_never_written():
     (param,) = weights([(100,)])
     optimizer = run(olu.torch.AdamW([param]), 2)
     state = optimizer.state[param]
-    old = [param.data, state["ratio"], state["step"]]
+    old = [param.data, state["exp_avg"], state["step"]]
     copies = [tensor.clone() for tensor in old]
-    param.data, state["ratio"], state["step"] = (tensor.clone() for tensor in old)
+    param.data, state["exp_avg"], state["step"] = (tensor.clone() for tensor in old)
     run(optimizer, 1)
     assert_identical(old, copies)
 
@@ -311,13 +312,21 @@ def _shrink(tensor):
     [
         (lambda s, p: _shrink(p), ValueError, "parameter 'last' has shape"),
         (lambda s, p: _shrink(p.grad), ValueError, "gradient of parameter 'last' has shape"),
-        (lambda s, p: s.update(ratio=torch.zeros(2)), ValueError, "'ratio' of parameter 'last'"),
+        (
+            lambda s, p: s.update(exp_avg=torch.zeros(2)),
+            ValueError,
+            "'exp_avg' of parameter 'last'",
+        ),
         (lambda s, p: s.update(step=torch.zeros(2)), ValueError, "must be one number"),
-        (lambda s, p: s.pop("scale"), ValueError, "needs"),
+        (lambda s, p: s.pop("exp_avg_sq"), ValueError, "needs"),
         (lambda s, p: s.pop("step"), ValueError, "no 'step'"),
         (lambda s, p: p.untyped_storage().resize_(0), RuntimeError, "freed"),
         (lambda s, p: p.grad.untyped_storage().resize_(0), RuntimeError, "freed"),
-        (lambda s, p: s["scale"].untyped_storage().resize_(4), RuntimeError, "freed or shrunk"),
+        (
+            lambda s, p: s["exp_avg_sq"].untyped_storage().resize_(4),
+            RuntimeError,
+            "freed or shrunk",
+        ),
         (lambda s, p: setattr(p, "data", torch.zeros(1).expand(3)), ValueError, "expanded view"),
     ],
 )
@@ -353,7 +362,9 @@ def test_no_state_lingers_among_the_subnormals(state):
     for step in range(1000):
         optimizer.step()
         if state == "full":
-            values = torch.stack([optimizer.state[param][name] for name in ("ratio", "scale")])
+            values = torch.stack(
+                [optimizer.state[param][name] for name in ("exp_avg", "exp_avg_sq")]
+            )
             assert not ((values != 0) & (values.abs() < tiny)).any(), step
     moments = optimizer.torch_state_dict()["state"][0]
     assert not moments["exp_avg"].any() and not moments["exp_avg_sq"].any()

@@ -4,34 +4,22 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from olu.analysis.inputs import as_numbers, as_rounds, require_finite
-from olu.analysis.layout import fingerprint, initial_state, layout
-from olu.kernels.graph import Node
-from olu.kernels.program import (
-    END,
-    ROUND,
-    STREAM,
-    Array,
-    Program,
-    Reduction,
-    as_streams,
-    assemble,
-    hoist,
-    scalar,
-    split_jobs,
-)
+from olu.compile.game import FAULTS, UPDATE, rounds
+from olu.compile.names import GRADIENT, LR, Name
+from olu.compile.rule import initial_state, trace
+from olu.kernels.program import END, ROUND, STREAM, Program, split_jobs
 from olu.learners import Learner
-from olu.ops import Value, flush, where
+from olu.learners.ftrl import in_ratio_form
 from olu.step import fields
 
 _CHUNK = 16_384  # rounds a launch, which bounds the table of per-round scalars
 _WIDEST_KEPT = 4096
-_programs: dict[Hashable, tuple[Program, ...]] = {}
 
 
 def play(learner: Learner, losses: Any, lr: float = 1.0) -> np.ndarray:
@@ -57,30 +45,31 @@ def sweep(learners: Sequence[Learner], losses: Any, lr: Any = 1.0) -> np.ndarray
     >>> olu.sweep([olu.OGD(beta=0.5), olu.OGD(beta=1.0)], [1.0, 1.0]).tolist()
     [[0.0, -0.5, -0.75], [0.0, -1.0, -2.0]]
     """
-    kinds = [(fields.describe(learner)[0], fingerprint(learner)) for learner in learners]
+    learners = list(map(in_ratio_form, learners))
+    rules = list(map(trace, learners))
     rates = as_numbers(lr, "lr")
     if rates.shape not in ((), (len(learners),)) or (rates < 0).any():
         raise ValueError(f"lr must be at least 0, and one number or one a learner, not {lr!r:.60}")
     rates = np.broadcast_to(rates, len(learners))
     losses = as_rounds(losses, keep_float32=True, finite=False)
-    rounds, width = len(losses), math.prod(losses.shape[1:])
-    flat = losses.reshape(rounds, width)
+    count, width = len(losses), math.prod(losses.shape[1:])
+    flat = losses.reshape(count, width)
 
-    if len(set(kinds)) == 1 and len(learners) > width and width < 8:
+    if len(set(rules)) == 1 and len(learners) > width and width < 8:
         require_finite(losses, "losses")
-        (program,) = _traced(learners[0], kinds[0], losses.dtype.name, side_by_side=True)
+        (program,) = rounds(rules[0], losses.dtype.name, True)
         updates = _side_by_side(program, learners, flat, rates)
     else:
-        updates = _aligned((len(learners), rounds + 1, width), losses.dtype)
-        for learner, kind, rate, out in zip(learners, kinds, rates, updates, strict=True):
-            body, head = _traced(learner, kind, losses.dtype.name, side_by_side=False)
+        updates = _aligned((len(learners), count + 1, width), losses.dtype)
+        for learner, rule, rate, out in zip(learners, rules, rates, updates, strict=True):
+            body, head = rounds(rule, losses.dtype.name, False)
             if width > _WIDEST_KEPT:
                 player = _Player(body, head, width)
             else:
                 player = _kept_player(body, head, width, threading.get_ident())
             if not player.play(learner, flat, float(rate), out):
                 require_finite(losses, "losses")
-    return updates.reshape(len(learners), rounds + 1, *losses.shape[1:])
+    return updates.reshape(len(learners), count + 1, *losses.shape[1:])
 
 
 class _Player:
@@ -91,23 +80,23 @@ class _Player:
         runs = max(1, -(-width // (64 * (os.cpu_count() or 1))))
         self._jobs = split_jobs(0, 0, width, min(1024, 64 * runs))
         self._once, self._faults = split_jobs(0, 0, 1, 1), np.zeros(len(self._jobs))
-        self._streams = {"the loss": np.zeros(1, np.int64), "the update": np.zeros(1, np.int64)}
+        self._streams = {GRADIENT: np.zeros(1, np.int64), UPDATE: np.zeros(1, np.int64)}
         scalars = {name: np.empty(_CHUNK, dtype) for name, dtype in body.scalars.items()}
         wide, shared = _room(body, width), _room(head, 1)
         self._arrays = [*wide.items(), *shared.items()]
         self._head = _bind(head, shared | scalars, {}, stride=1)
-        self._body = _bind(body, wide, scalars | self._streams | {"faults": self._faults}, width)
+        self._body = _bind(body, wide, scalars | self._streams | {FAULTS: self._faults}, width)
 
     def play(self, learner: Learner, losses: np.ndarray, lr: float, updates: np.ndarray) -> bool:
         """Fill `updates`. False if a loss is not finite."""
         numbers = _numbers(learner, lr)
-        updates[0] = numbers["the update"]
+        updates[0] = numbers[UPDATE]
         for name, array in self._arrays:
             array.fill(numbers[name])
         for first in range(0, len(losses), _CHUNK):
             chunk = losses[first : first + _CHUNK]
-            self._streams["the loss"][0] = chunk.ctypes.data
-            self._streams["the update"][0] = updates[first + 1 :].ctypes.data
+            self._streams[GRADIENT][0] = chunk.ctypes.data
+            self._streams[UPDATE][0] = updates[first + 1 :].ctypes.data
             self._once[:, END] = self._jobs[:, END] = len(chunk)
             self._head(self._once, 1)
             self._body(self._jobs, chunk.size)
@@ -126,81 +115,37 @@ def _side_by_side(
     program: Program, learners: Sequence[Learner], losses: np.ndarray, rates: np.ndarray
 ) -> np.ndarray:
     """The updates, with the learners in a vector's lanes, and one job for each column."""
-    (rounds, width), count = losses.shape, len(learners)
+    (length, width), count = losses.shape, len(learners)
     each = list(map(_numbers, learners, rates))
-    updates = np.empty((width, rounds + 1, count), losses.dtype)
-    updates[:, 0] = [numbers["the update"] for numbers in each]
+    updates = np.empty((width, length + 1, count), losses.dtype)
+    updates[:, 0] = [numbers[UPDATE] for numbers in each]
     arrays = _room(program, (width, count))
     for name, array in arrays.items():
         array[:] = [numbers[name] for numbers in each]
 
     column = np.arange(width)
     jobs = split_jobs(0, column * count, count, count)
-    jobs[:, STREAM] = (column * (rounds + 1) + 1) * count
-    jobs[:, ROUND], jobs[:, END] = column * rounds, (column + 1) * rounds
-    arrays["the update"] = updates
+    jobs[:, STREAM] = (column * (length + 1) + 1) * count
+    jobs[:, ROUND], jobs[:, END] = column * length, (column + 1) * length
+    arrays[UPDATE] = updates
     by_column = np.ascontiguousarray(losses.T)
-    _bind(program, arrays, {"the loss": by_column}, stride=count)(jobs, updates.size)
+    _bind(program, arrays, {GRADIENT: by_column}, stride=count)(jobs, updates.size)
     return updates.transpose(2, 1, 0)
 
 
-def _traced(
-    learner: Learner, kind: Hashable, dtype: str, *, side_by_side: bool
-) -> tuple[Program, ...]:
-    """The program of a round. For one learner, also the program that makes its scalars."""
-    key = kind, dtype, side_by_side
-    if key in _programs:
-        return _programs[key]
-    stored = layout(learner)
-    varying = {name: Array(name, dtype) for name in stored.per_coordinate}
-    shared = {name: Array(name, "float64") for name in stored.per_tensor}
-    old = {k: array.read(weak=k in shared) for k, array in (varying | shared).items()}
-
-    def setting(name: str, _: float = 0.0) -> Node:
-        return Array(f"the {name}", "float64").read(weak=True)
-
-    traced = fields.substitute(learner, lambda name, _: setting(f"learner's {name}"))
-    if side_by_side:
-        loss = scalar("the loss", dtype, weak=False)
-    else:
-        loss = Array("the loss", dtype, streamed=True).read()
-    state = traced.observe(fields.unflatten(initial_state(learner), old), loss)
-    new = fields.flatten(state)
-    results = {array: flush(new[name]) for name, array in varying.items()}
-    results[Array("the update", dtype, streamed=True)] = _positive_zero(
-        setting("lr") * traced.play(state)
-    )
-    counted = {array: new[name] for name, array in shared.items()}
-    if side_by_side:
-        programs = [assemble(results | counted, repeats=True)]
-    else:
-        lowered, hoisted = hoist(results.values())
-        counted |= as_streams(hoisted)
-        faults = {"faults": Reduction("sum", loss - loss)}  # NaN for NaN and for inf
-        programs = [
-            assemble(dict(zip(results, lowered, strict=True)), faults, repeats=True),
-            assemble(counted, repeats=True, narrow=True),
-        ]
-    return _programs.setdefault(key, tuple(programs))
-
-
-def _positive_zero(x: Value) -> Value:
-    """Rules that negate would otherwise show the reader -0.0."""
-    return where(x == 0, 0.0, x)
-
-
-def _numbers(learner: Learner, lr: float) -> dict[str, float]:
-    """What each of a program's arrays starts as. The spaces keep clear of the state's names."""
+def _numbers(learner: Learner, lr: float) -> dict[Name, float]:
+    """What each of a program's arrays starts as."""
     state = initial_state(learner)
-    settings = {f"the learner's {k}": v for k, v in fields.hyperparameters(learner).items()}
+    numbers = {Name("state", name): value for name, value in fields.flatten(state).items()}
+    numbers |= {Name("setting", k): value for k, value in fields.describe(learner)[1].items()}
     try:
-        first = _positive_zero(lr * float(learner.play(state)))
+        first = lr * float(learner.play(state)) + 0.0
     except ZeroDivisionError:  # a zero denominator gives 0, as in the paper
         first = 0.0
-    return fields.flatten(state) | settings | {"the lr": lr, "the update": first}
+    return numbers | {LR: lr, UPDATE: first}
 
 
-def _room(program: Program, shape: Any) -> dict[str, np.ndarray]:
+def _room(program: Program, shape: Any) -> dict[Name, np.ndarray]:
     return {a.name: np.empty(shape, a.dtype) for a in program.arrays if not a.streamed}
 
 
@@ -212,9 +157,9 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def _bind(
-    program: Program, arrays: dict[str, np.ndarray], tables: dict[str, np.ndarray], stride: int
+    program: Program, arrays: dict[Name, np.ndarray], tables: dict[Name, np.ndarray], stride: int
 ) -> Callable[[np.ndarray, int], None]:
-    from olu.kernels.cpu import Launch  # Numba takes a while to import
+    from olu.kernels.cpu.launch import Launch  # Numba takes a while to import
 
     addresses = {name: np.array([array.ctypes.data]) for name, array in arrays.items()}
     return Launch(program, addresses | tables, stride, keep=arrays)

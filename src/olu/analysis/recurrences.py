@@ -8,7 +8,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from olu.kernels.threads import compile_cached
+from olu.kernels.cpu.cache import njit
 
 _TINY = sys.float_info.min
 _FOLD = 64
@@ -17,7 +17,7 @@ _ONE, _ZERO = np.ones((1, 1)), np.zeros((1, 1))
 
 def compiled(function: Callable) -> Any:
     """Compile a loop when it is first called."""
-    return compile_cached(numba.njit, nogil=True)(function)
+    return njit(function, nogil=True)
 
 
 def charge(

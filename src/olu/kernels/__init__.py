@@ -1,5 +1,5 @@
-"""Trace a per-coordinate function, and run it over many arrays. Nothing here knows a learner.
+"""Trace a function of arrays, and run it over many of them. Nothing here knows a learner.
 
-`graph` records arithmetic, `program` puts it in order, and a back end (`cpu`, `cuda`, `eager`)
-adds a loop and a table of primitives. Import a back end by name: each loads its own library.
+`graph` records arithmetic, `program` puts it in order, and `functions` reduces it to primitives.
+A back end (`cpu`, `cuda`, `eager`) adds a loop and a table of those. Each loads its own library.
 """

@@ -1,13 +1,14 @@
 """The back end for other devices, such as MPS: a program's instructions as torch calls."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from olu import ops
-from olu.kernels.program import Program, constant_value
+from olu.kernels.functions import lower
+from olu.kernels.program import NEUTRAL, Program, constant_value
 
 JOB_SIZE = 2**22
 """Coordinates in a job, which bounds the temporaries."""
@@ -23,7 +24,7 @@ _PRIMITIVES: dict[str, Callable] = {
 
 
 def evaluate(
-    program: Program, inputs: Mapping[str, Any], device: torch.device, positions: range
+    program: Program, inputs: Mapping[Any, Any], device: torch.device, positions: range
 ) -> list[torch.Tensor]:
     """Every instruction's value. Inputs are numbers, or flat tensors with a value a coordinate."""
     values: list[torch.Tensor] = []
@@ -33,7 +34,9 @@ def evaluate(
         if dtype is torch.float64 and device.type == "mps":  # which has no float64
             dtype = torch.float32
         if op == "constant":
-            value = torch.full((), constant_value(instruction), dtype=dtype, device=device)
+            value = torch.full(
+                (), constant_value(instruction.dtype, instruction.value), dtype=dtype, device=device
+            )
         elif op in ("array", "scalar"):
             name = instruction.value.name if op == "array" else instruction.value
             value = torch.as_tensor(inputs[name], dtype=dtype, device=device)
@@ -47,21 +50,12 @@ def evaluate(
     return values
 
 
-def flat(tensor: torch.Tensor) -> torch.Tensor:
-    """A dense tensor's elements in memory order, as a view."""
-    return tensor.detach().as_strided((tensor.numel(),), (1,))
-
-
 class Launch:
     """A program that does not repeat, bound to a list of tensors for each array."""
 
-    def __init__(
-        self,
-        program: Program,
-        tensors: Mapping[str, Sequence[Any]],
-        tables: Mapping[str, np.ndarray],
-    ) -> None:
-        self._program, self._tensors, self._tables = program, tensors, tables
+    def __init__(self, program: Program, inputs: Mapping[Any, Any]) -> None:
+        self._tables = [inputs[name] for name in program.tables]
+        self._program = program = lower(program)
         when = program.when
         condition = program.instructions[: 0 if when is None else when + 1]
         self._condition = Program(condition, (), (), None, None, None, False, False)
@@ -70,13 +64,14 @@ class Launch:
         program = self._program
         for number, (tensor, start, count, _, row, _) in enumerate(jobs.tolist()):
             inputs = {name: self._tables[name][row].item() for name in program.scalars}
-            for name, _, _ in program.reductions:
-                self._tables[name][number] = 0
+            for name, kind, _ in program.reductions:
+                self._tables[name][number] = NEUTRAL[kind]
             if not all(evaluate(self._condition, inputs, torch.device("cpu"), range(0))[-1:]):
                 continue
             views = {}
             for array in program.arrays:
-                whole = flat(self._tensors[array.name][tensor]).view(getattr(torch, array.dtype))
+                whole = self._tables[array.name].tensors[tensor].detach()
+                whole = whole.as_strided((whole.numel(),), (1,)).view(getattr(torch, array.dtype))
                 views[array] = view = whole[start // array.per : -(-(start + count) // array.per)]
                 inputs[array.name] = view.repeat_interleave(array.per)[:count]
             values = evaluate(program, inputs, view.device, range(start, start + count))

@@ -1,43 +1,56 @@
-"""`olu.ops` on traced values, built from the few primitives that back ends have.
+"""Reduce a program to the few primitives that the compiled back ends have.
 
 The transcendental functions are series, because calls into a C library do not vectorise.
 """
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
-from olu.kernels.graph import Node, apply, is_constant, is_float, lift
+from olu.kernels.graph import Node, constant, is_float, lift
+from olu.kernels.program import Program, Reduction, assemble, constant_value
+from olu.ops import fma, sqrt, where
 
 _LN2_HIGH = 0.693359375  # few bits, so that its whole multiples are exact
 _LN2_LOW = -2.1219444005469058277e-4
 
 
-def where(condition: Any, a: Any, b: Any) -> Node:
-    return apply("where", condition, a, b)
+@functools.lru_cache(1024)
+def lower(program: Program, names: tuple = ()) -> Program:
+    """The program in primitives, with each table named by its position in `program.tables`.
+
+    Programs that differ only in their names thus share a kernel.
+    """
+    names, nodes = names or program.tables, list[Node]()
+
+    def renamed(array: Any) -> Any:
+        return array._replace(name=names.index(array.name))
+
+    for op, dtype, positions, value in program.instructions:
+        args = [nodes[at] for at in positions]
+        if op in ("array", "first", "scalar"):
+            value = names.index(value) if op == "scalar" else renamed(value)
+        if op == "constant":
+            nodes.append(constant(constant_value(dtype, value), dtype))
+        elif op in _COMPOSITE or (op == "abs" and not is_float(dtype)):
+            nodes.append(lift(_COMPOSITE.get(op, _integer_abs)(*args)).astype(dtype))
+        else:
+            nodes.append(Node(op, dtype, *args, value=value, weak=False))
+    return assemble(
+        {renamed(array): nodes[at] for array, at in program.stores},
+        {names.index(name): Reduction(kind, nodes[at]) for name, kind, at in program.reductions},
+        when=None if program.when is None else nodes[program.when],
+        until=None if program.until is None else nodes[program.until],
+        then=program.then and lower(program.then, names),
+        repeats=program.repeats,
+        narrow=program.narrow,
+    )
 
 
-def fma(a: Any, b: Any, c: Any) -> Node:
-    return apply("fma", a, b, c)
-
-
-def sqrt(x: Node) -> Node:
-    return apply("sqrt", x)
-
-
-def floor(x: Node) -> Node:
-    return apply("floor", _real(x))
-
-
-def block_max(x: Node) -> Node:
-    return apply("block_max", x)
-
-
-def abs(x: Node) -> Node:
-    if not is_float(x.dtype):
-        return where(x < 0, -x, x)
-    return x if x.op == "abs" else apply("abs", x)
+def _integer_abs(x: Node) -> Node:
+    return where(x < 0, -x, x)
 
 
 def sign(x: Node) -> Node:
@@ -57,21 +70,10 @@ def _keeping_nan(a: Any, b: Any, chosen: Node) -> Node:
     return where(a != a, a, chosen) if is_float(chosen.dtype) else chosen
 
 
-def flush(x: Node) -> Node:
-    x = _real(x)
-    if x.op == "constant":
-        return where(abs(x) < float(np.finfo(x.dtype).tiny), 0, x)
-    return x if x.op == "flush" else apply("flush", x)
-
-
-def hypot(a: Any, b: Any) -> Node:
-    a, b = _real(a), _real(b)
-    if is_constant(a, 0) or is_constant(b, 0):
-        return abs(a) + abs(b)
+def hypot(a: Node, b: Node) -> Node:
     # Scale by the nearest of four powers of two: exact, and cheaper than a division.
-    dtype = (a + b).dtype
-    info, integer = _anatomy(a + b)
-    tops = (x.astype(dtype).view(integer) & 3 << info.bits - 3 for x in (a, b))
+    dtype, (info, integer) = a.dtype, _limits(a)
+    tops = (x.view(integer) & 3 << info.bits - 3 for x in (a, b))
     exponent = maximum(*tops) | 1 << info.bits - 4
     down = ((2 * info.maxexp - 2 << info.nmant) - exponent).view(dtype)
     a, b = a * down, b * down
@@ -90,8 +92,7 @@ def expm1(x: Node) -> Node:
 
 def _exponential(x: Node) -> tuple[Node, Node, Node, Node]:
     """e^x = (1 + series) * 2^n: the series, n, and 2^n as two factors that cannot overflow."""
-    x = _real(x)
-    info, integer = _anatomy(x)
+    info, integer = _limits(x)
     limit = (info.maxexp + info.nmant + 2) * math.log(2)
     x = _clamp(x, -limit, limit)
     magic = lift(1.5 * 2.0**info.nmant).astype(x.dtype)  # adding it rounds to a whole number
@@ -109,8 +110,7 @@ def _exponential(x: Node) -> tuple[Node, Node, Node, Node]:
 
 
 def log(x: Node) -> Node:
-    x = _real(x)
-    info, integer = _anatomy(x)
+    info, integer = _limits(x)
     subnormal = x < float(info.tiny)
     bits = where(subnormal, x * 2.0**info.nmant, x).view(integer)
     # x = m * 2^n with m near 1, and log m = 2 atanh((m - 1) / (m + 1)).
@@ -126,7 +126,7 @@ def log(x: Node) -> Node:
 
 
 def log1p(x: Node) -> Node:
-    rounded = 1 + _real(x)
+    rounded = 1 + x
     lost = (x - (rounded - 1)) / rounded
     return log(rounded) + where(lost == lost, lost, 0)
 
@@ -136,24 +136,13 @@ def tanh(x: Node) -> Node:
     return where(x < 0, fall, -fall) / (fall + 2)
 
 
-def power(base: Any, exponent: Any) -> Node:
-    base, exponent = _real(base), _real(exponent)
-    if exponent.op == "constant" and 2 * exponent.value in range(-16, 17):
-        halves = int(2 * exponent.value)
-        whole, half = divmod(max(halves, -halves), 2)
-        product = math.prod([base] * whole, start=sqrt(base) if half else lift(1.0))
-        return product if halves >= 0 else 1 / product
+def power(base: Node, exponent: Node) -> Node:
     size = where((exponent == 0) | (base == 1), 1, exp(exponent * log(abs(base))))
     parity = exponent % 2
     return where(base < 0, where(parity == 0, size, where(parity == 1, -size, math.nan)), size)
 
 
-def _real(x: Any) -> Node:
-    x = lift(x)
-    return x.astype(x.real)
-
-
-def _anatomy(x: Node) -> tuple[np.finfo, str]:
+def _limits(x: Node) -> tuple[np.finfo, str]:
     """The limits of x's dtype, and the integer dtype of its width."""
     return np.finfo(x.dtype), x.dtype.replace("float", "int")
 
@@ -168,3 +157,9 @@ def _polynomial(x: Node, coefficients: list[float]) -> Node:
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
     return total
+
+
+_COMPOSITE: dict[str, Any] = {
+    function.__name__: function
+    for function in (sign, maximum, minimum, hypot, exp, expm1, log, log1p, tanh, power)
+}

@@ -1,14 +1,18 @@
 """Traced values: arithmetic on them is recorded, not done."""
 
-import importlib
+import functools
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift")
+REDUCTIONS = ("sum", "max", "norm")
+_REAL = ("sqrt", "floor", "flush", "hypot", "exp", "expm1", "log", "log1p", "tanh", "power")
 
 
 class TraceError(TypeError):
@@ -50,32 +54,34 @@ class Node:
     __xor__ = __rxor__ = _binary("bitwise_xor")
     __lshift__, __rlshift__ = _binary("left_shift"), _binary("left_shift", swap=True)
     __rshift__, __rrshift__ = _binary("right_shift"), _binary("right_shift", swap=True)
+    __pow__, __rpow__ = _binary("power"), _binary("power", swap=True)
     __hash__ = object.__hash__
 
     def __pos__(self) -> "Node":
         return self
 
     def __neg__(self) -> "Node":
-        zero = False if self.dtype == "bool" else 0
-        return apply("negative", self) if is_float(self.dtype) else zero - self
+        if self.dtype == "bool":  # Python would count it, and NumPy and JAX refuse
+            raise TraceError("a condition has no negative: write ops.where(condition, -1.0, 0.0)")
+        return apply("negative", self) if is_float(self.dtype) else 0 - self
 
     def __abs__(self) -> "Node":
-        return self.__array_namespace__().abs(self)
+        return apply("abs", self)
 
     def __invert__(self) -> "Node":
         return self ^ (True if self.dtype == "bool" else -1)
 
-    def __pow__(self, exponent: Any) -> "Node":
-        return self.__array_namespace__().power(self, exponent)
-
-    def __rpow__(self, base: Any) -> "Node":
-        return self.__array_namespace__().power(base, self)
-
     def __floordiv__(self, other: Any) -> "Node":
         return apply("floor", self / other)
 
+    def __rfloordiv__(self, other: Any) -> "Node":
+        return apply("floor", other / self)
+
     def __mod__(self, other: Any) -> "Node":
         return self - self // other * other
+
+    def __rmod__(self, other: Any) -> "Node":
+        return other - other // self * self
 
     def astype(self, dtype: str) -> "Node":
         """The same number in another dtype."""
@@ -84,6 +90,10 @@ class Node:
         if self.op == "constant":
             return constant(self.value, dtype)
         return Node("cast", dtype, self)
+
+    def with_args(self, args: Iterable["Node"]) -> "Node":
+        """The same operation on other arguments."""
+        return Node(self.op, self.dtype, *args, value=self.value, weak=self.weak)
 
     def view(self, dtype: str) -> "Node":
         """The same bits in another dtype."""
@@ -94,7 +104,7 @@ class Node:
         return self if self.dtype == dtype else Node("bitcast", dtype, self)
 
     def __array_namespace__(self) -> Any:
-        return importlib.import_module("olu.kernels.functions")
+        return _NAMESPACE
 
     def __bool__(self) -> NoReturn:
         raise TraceError(
@@ -107,8 +117,7 @@ class Node:
     def __float__(self) -> NoReturn:
         raise TraceError(
             "a learner's values are traced, so math.sqrt, float(), NumPy and torch cannot take "
-            "them. Use olu.ops instead: ops.sqrt, ops.exp, ops.log, ops.abs, ops.floor and so on. "
-            "A rule sees one coordinate, so it cannot take a mean or a norm over others."
+            "them. Use olu.ops instead: ops.sqrt, ops.exp, ops.abs, ops.sum, ops.norm and so on."
         )
 
     __index__ = __round__ = __float__
@@ -189,6 +198,41 @@ def apply(op: str, *values: Any) -> Node:
     return Node(op, dtype, *args) if simpler is None else simpler
 
 
+def reduce(op: str, value: Any, over: str) -> Node:
+    """One of `REDUCTIONS`, over a "tensor", this process's "shard" of it, or "all" tensors."""
+    term = lift(value)
+    term = term.astype(term.real)
+    if term.weak and over != "all":
+        return abs(term) if op == "norm" else term
+    return Node(op, "float64", term, value=over, weak=True)
+
+
+_FUNCTIONS = (*_REAL, "where", "fma", "abs", "sign", "minimum", "maximum", "block_max")
+_NAMESPACE = SimpleNamespace(
+    __name__="traced", reduce=reduce, **{op: functools.partial(apply, op) for op in _FUNCTIONS}
+)
+
+
+def walk(roots: Iterable[Any]) -> list[Node]:
+    """Every value that the roots depend on, each after its arguments."""
+    done: dict[Node, None] = {}
+    stack = [lift(root) for root in roots][::-1]
+    while stack:
+        if waiting := [arg for arg in stack[-1].args if arg not in done]:
+            stack += reversed(waiting)
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+def rewrite(roots: Iterable[Any], visit: Callable[[Node, list], Any]) -> list[Any]:
+    """The roots, with each value replaced by `visit(value, its replaced arguments)`."""
+    nodes, new = [lift(root) for root in roots], dict[Node, Any]()
+    for node in walk(nodes):
+        new[node] = visit(node, [new[arg] for arg in node.args])
+    return [new[node] for node in nodes]
+
+
 def _common_dtype(op: str, args: list[Node], *context: Node) -> str:
     """Per-coordinate values set the dtype; failing those, weak ones; failing those, constants."""
     if all(arg.dtype == "bool" for arg in args) and op in (*BITWISE, *COMPARISONS, "where"):
@@ -198,7 +242,7 @@ def _common_dtype(op: str, args: list[Node], *context: Node) -> str:
     numbers = [arg.dtype for arg in leaders if arg.dtype != "bool"]
     if floats := [dtype for dtype in numbers if is_float(dtype)]:
         return max(floats)
-    if op not in ("divide", "sqrt") and not any(is_float(arg.dtype) for arg in args):
+    if op not in ("divide", *_REAL) and not any(is_float(arg.dtype) for arg in args):
         integers = numbers or [arg.dtype for arg in traced if arg.dtype != "bool"]
         if integers:
             return max(integers, key=lambda dtype: np.dtype(dtype).itemsize)
@@ -215,7 +259,17 @@ def _simplify(op: str, dtype: str, args: list[Node]) -> Node | None:
     if all(arg.op == "constant" for arg in args):
         with np.errstate(all="ignore"):
             arrays = (np.array(arg.value, arg.dtype) for arg in args)
+            if op == "flush":
+                return a if abs(a.value) >= np.finfo(dtype).tiny else constant(0, dtype)
             return a if op == "block_max" else constant(getattr(np, op)(*arrays), dtype)
+    if op in ("abs", "flush") and a.op == op:
+        return a
+    if op == "hypot" and (is_constant(a, 0) or is_constant(b, 0)):
+        return abs(a) + abs(b)
+    if op == "power" and b.op == "constant" and 2 * b.value in range(-16, 17):
+        whole, half = divmod(abs(int(2 * b.value)), 2)
+        product = math.prod([a] * whole, start=apply("sqrt", a) if half else lift(1.0))
+        return product if b.value >= 0 else 1 / product
     if op == "where" and a.op == "constant":
         return b if a.value else c
     if op == "where" and (b is c or (b.op == "constant" and is_constant(c, b.value))):

@@ -17,24 +17,27 @@ once. Both get the scalars of the round that would be next.
 """
 
 import functools
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from olu.kernels.graph import Node, lift
+from olu.kernels.graph import Node, lift, walk
 
 TENSOR, START, COUNT, STREAM, ROUND, END = range(JOB_WIDTH := 6)
 
 CHECK_EVERY = 16
 """Rounds between two looks at `until`."""
 
+NEUTRAL = {"sum": 0.0, "max": -np.inf}
+"""Each kind of reduction, over nothing."""
+
 
 class Array(NamedTuple):
     """An input or output with one value for every `per` coordinates."""
 
-    name: str
+    name: Any
     dtype: str
     per: int = 1
     streamed: bool = False
@@ -47,7 +50,7 @@ class Array(NamedTuple):
         return Node("first", self.dtype, value=self, weak=False)
 
 
-def scalar(name: str, dtype: str = "float64", weak: bool = True) -> Node:
+def scalar(name: Hashable, dtype: str = "float64", weak: bool = True) -> Node:
     """An input with one value for a job's round."""
     return Node("scalar", dtype, value=name, weak=weak)
 
@@ -58,9 +61,9 @@ def index() -> Node:
 
 
 class Reduction(NamedTuple):
-    """A sum over a job's coordinates, or a maximum of values with no minus sign, even on 0."""
+    """A sum over a job's coordinates, or their maximum, which is NaN if any is."""
 
-    kind: Literal["sum", "max"]
+    kind: str
     value: Any
 
 
@@ -77,7 +80,7 @@ class Program:
 
     instructions: tuple[Instruction, ...]
     stores: tuple[tuple[Array, int], ...]
-    reductions: tuple[tuple[str, str, int], ...]  # name, kind, value
+    reductions: tuple[tuple[Any, str, int], ...]  # name, kind, value
     when: int | None  # a condition on scalars; where it is false, the job does nothing
     until: int | None
     then: "Program | None"
@@ -100,13 +103,13 @@ class Program:
         return tuple(dict.fromkeys([*written, *(self.then.writes if self.then else ())]))
 
     @functools.cached_property
-    def scalars(self) -> dict[str, str]:
+    def scalars(self) -> dict[Any, str]:
         """Their dtypes, by name."""
         own = {i.value: i.dtype for i in self.instructions if i.op == "scalar"}
         return own | (self.then.scalars if self.then else {})
 
     @functools.cached_property
-    def tables(self) -> tuple[str, ...]:
+    def tables(self) -> tuple[Any, ...]:
         """The kernel's arguments, in order."""
         arrays = (array.name for array in self.arrays)
         return (*arrays, *self.scalars, *(name for name, _, _ in self.reductions))
@@ -136,7 +139,7 @@ class Program:
 
 def assemble(
     stores: Mapping[Array, Any],
-    reductions: Mapping[str, Reduction] | None = None,
+    reductions: Mapping[Any, Reduction] | None = None,
     *,
     when: Any = None,
     until: Any = None,
@@ -154,7 +157,7 @@ def assemble(
     positions: dict[Instruction, int] = {}
     place: dict[Node, int] = {}
     for node in walk([*flags, *results.values(), *totals.values()]):
-        value = None if node.args else node.value
+        value = node.value
         if node.op == "constant":  # as bits, so that NaN equals NaN and -0.0 differs from 0.0
             value = np.array(value, node.dtype).tobytes()
         instruction = Instruction(node.op, node.dtype, tuple(place[a] for a in node.args), value)
@@ -171,62 +174,22 @@ def assemble(
     )
 
 
-def constant_value(instruction: Instruction) -> Any:
-    return np.frombuffer(instruction.value, instruction.dtype).item()
+def constant_value(dtype: str, bits: bytes) -> Any:
+    return np.frombuffer(bits, dtype).item()
 
 
-def walk(roots: Iterable[Any]) -> list[Node]:
-    """Every value that the roots depend on, each after its arguments."""
-    done: dict[Node, None] = {}
-    stack = [lift(root) for root in roots][::-1]
-    while stack:
-        if waiting := [arg for arg in stack[-1].args if arg not in done]:
-            stack += reversed(waiting)
-        else:
-            done[stack.pop()] = None
-    return list(done)
-
-
-def inputs(roots: Iterable[Any]) -> set[str]:
+def inputs(roots: Iterable[Any]) -> set[Any]:
     """The names of the arrays and scalars that the roots depend on."""
     leaves = (node.value for node in walk(roots) if node.op in ("array", "first", "scalar"))
     return {leaf.name if isinstance(leaf, Array) else leaf for leaf in leaves}
 
 
-def live(carried: Mapping[str, Any], roots: Iterable[Any]) -> set[str]:
+def live(carried: Mapping[Any, Any], roots: Iterable[Any]) -> set[Any]:
     """The inputs that the roots depend on, now or through `carried` values of earlier rounds."""
     names = inputs(roots)
     while more := inputs(carried[name] for name in names & carried.keys()) - names:
         names |= more
     return names
-
-
-def hoist(roots: Iterable[Any]) -> tuple[list[Node], dict[str, Node]]:
-    """Take the weak arithmetic out of per-coordinate results, to be done once by another kernel.
-
-    Returns the results, which now read new scalars, and what each of those must hold.
-    """
-    roots = [lift(root) for root in roots]
-    hoisted: dict[Program, tuple[str, Node]] = {}
-    copies: dict[Node, Node] = {}
-
-    def lower(node: Node) -> Node:
-        if not node.weak or node.op == "constant":
-            return copies.get(node, node)
-        stored = node.astype("int32") if node.dtype == "bool" else node
-        structure = assemble({Array("", stored.dtype): stored})
-        name, _ = hoisted.setdefault(structure, (f"hoisted {len(hoisted)}", stored))
-        return scalar(name, stored.dtype).astype(node.dtype)
-
-    for node in walk(roots):
-        if not node.weak and node.args:
-            copies[node] = Node(node.op, node.dtype, *map(lower, node.args), weak=False)
-    return [lower(root) for root in roots], dict(hoisted.values())
-
-
-def as_streams(values: Mapping[str, Node]) -> dict[Array, Node]:
-    """Stores that write one kernel's values to tables, where another reads them as scalars."""
-    return {Array(name, value.dtype, streamed=True): value for name, value in values.items()}
 
 
 def split_jobs(tensors: Any, starts: Any, counts: Any, size: int) -> np.ndarray:

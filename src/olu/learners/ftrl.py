@@ -1,7 +1,7 @@
 """Follow the regularised leader, on discounted losses. Adam and its kin are this one rule."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from olu import ops
 from olu.learners.base import Learner, require
@@ -22,11 +22,21 @@ class Weights(NamedTuple):
     amsgrad: bool = False
 
 
+class Terms(NamedTuple):
+    """What the rule's state stands for, in whichever form it is kept."""
+
+    ratio: Value  # m / (s + eps)
+    scale: Value  # s
+    eps: Value
+    m_beta: Value  # the size of the paper's ratio, whose sums give the newest loss the weight 1
+    clipped: Value
+
+
 class DiscountedFTRL(Learner):
     """Play `-clip(alpha * m / (s + eps))`. A subclass only says what the `weights` are.
 
-    The state holds the ratio and not `m`. On zero losses `m` and `s` decay alike, so the ratio
-    must hold still long after both have left the range of a float.
+    The state holds the ratio and not `m`. On zero losses `m` and `s` decay alike, so with eps = 0
+    the ratio must hold still long after both have left the range of a float.
     """
 
     class State(NamedTuple):
@@ -58,10 +68,19 @@ class DiscountedFTRL(Learner):
             carry = ops.where(coasting, ops.divide(w.beta1, w.beta2), carry)
         return new._replace(ratio=ops.fma(carry, state.ratio, w.new1 * loss * inverse))
 
+    def ratio_and_scale(self, state: State) -> tuple[Value, Value]:
+        return state.ratio, state.scale
+
     def play(self, state: State) -> Value:
         w = self.weights(state.step)
-        update = -w.alpha * state.ratio
+        update = -w.alpha * self.ratio_and_scale(state)[0]
         return update if w.clip is None else ops.clip(update, -w.clip, w.clip)
+
+    def terms(self, state: State) -> Terms:
+        """For the monitor, and for the closed form of a lazy row's missed steps."""
+        w, (ratio, scale) = self.weights(state.step), self.ratio_and_scale(state)
+        clipped = False if w.clip is None else ops.abs(self.play(state)) >= w.clip
+        return Terms(ratio, scale, w.eps, ops.abs(ratio) * ops.divide(w.new2, w.new1), clipped)
 
 
 @dataclass(frozen=True)
@@ -109,16 +128,8 @@ class BetaFTRL(DiscountedFTRL):
 
 
 @dataclass(frozen=True)
-class Adam(DiscountedFTRL):
-    """Adam as in PyTorch: `Delta_t = -m_t / (1 - b1^t) / (sqrt(v_t / (1 - b2^t)) + eps)`.
-
-    `m` and `v` are the moving averages of the losses and of their squares. With `amsgrad`, the
-    largest `v` so far stands in for `v_t`.
-
-    >>> import olu
-    >>> olu.play(olu.Adam(), [2.0, 2.0], lr=0.1).round(6).tolist()
-    [0.0, -0.1, -0.1]
-    """
+class RatioAdam(DiscountedFTRL):
+    """Adam's weights on the ratio and the scale, which short codes can hold. See `Adam`."""
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -144,17 +155,53 @@ class Adam(DiscountedFTRL):
             amsgrad=self.amsgrad,
         )
 
-    def moments(self, state: DiscountedFTRL.State) -> tuple[Value, ...]:
-        """A state in the textbook's terms: `m`, `v` and, with `amsgrad`, the largest `v`."""
-        moments = state.ratio * self.denominator(state), state.scale**2
-        return (*moments, state.peak**2) if self.amsgrad else moments
 
-    def from_moments(
-        self, step: float, m: Value, v: Value, peak: Value = 0.0
-    ) -> DiscountedFTRL.State:
-        """The inverse of `moments`, after `step` rounds."""
-        state = self.State(0.0, ops.sqrt(v), ops.sqrt(peak), self.weights(step).eps, step)
-        return state._replace(ratio=ops.divide(m, self.denominator(state)))
+@dataclass(frozen=True)
+class Adam(RatioAdam):
+    """Adam as in PyTorch: `Delta_t = -m_t / (1 - b1^t) / (sqrt(v_t / (1 - b2^t)) + eps)`.
+
+    `m` and `v` are the moving averages of the losses and of their squares. With `amsgrad`, the
+    largest `v` so far stands in for `v_t`. It is discounted FTRL with the same `weights` and the
+    same `play`. Only the state differs: it is PyTorch's `m` and `v = s^2`.
+
+    >>> import olu
+    >>> olu.play(olu.Adam(), [2.0, 2.0], lr=0.1).round(6).tolist()
+    [0.0, -0.1, -0.1]
+    """
+
+    class State(NamedTuple):
+        exp_avg: float = 0.0
+        exp_avg_sq: float = 0.0
+        max_exp_avg_sq: float = 0.0
+        step: float = 0.0
+
+    def observe(self, state: Any, loss: Value) -> Any:
+        w = self.weights(state.step + 1)
+        m = ops.fma(w.beta1, state.exp_avg, w.new1 * loss)
+        v = ops.fma(w.new2**2 * loss, loss, w.beta2**2 * state.exp_avg_sq)
+        return self.State(m, v, ops.maximum(state.max_exp_avg_sq, v), state.step + 1)
+
+    def ratio_and_scale(self, state: Any) -> tuple[Value, Value]:
+        scale = ops.sqrt(state.max_exp_avg_sq if self.amsgrad else state.exp_avg_sq)
+        return ops.divide(state.exp_avg, scale + self.weights(state.step).eps), scale
+
+    def to_ratio_form(self, state: State) -> DiscountedFTRL.State:
+        """The same state, as `in_ratio_form(self)` keeps it."""
+        scale, peak = ops.sqrt(state.exp_avg_sq), ops.sqrt(state.max_exp_avg_sq)
+        ratio, eps = self.ratio_and_scale(state)[0], self.weights(state.step).eps
+        return DiscountedFTRL.State(ratio, scale, peak, eps, state.step)
+
+    def from_ratio_form(self, state: DiscountedFTRL.State) -> State:
+        """The inverse of `to_ratio_form`."""
+        m = state.ratio * self.denominator(state)
+        return self.State(m, state.scale**2, state.peak**2, state.step)
+
+
+def in_ratio_form(learner: Learner) -> Learner:
+    """The same rule, but `Adam` with the state that stays exact at any scale of the losses."""
+    if type(learner) is Adam:
+        return RatioAdam(learner.betas, learner.eps, learner.amsgrad)
+    return learner
 
 
 @dataclass(frozen=True)

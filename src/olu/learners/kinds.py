@@ -24,6 +24,16 @@ Exact: TypeAlias = Annotated[float, "exact"]
 """Never compressed. For counts, and for sums that must not forget. `int` means this too."""
 
 
+def of_each(state: Any, outer: str | None = None) -> Any:
+    """A state of the same form, with each number's kind, or None, in its place."""
+    if not isinstance(state, tuple):
+        return outer
+    if not hasattr(state, "_fields"):
+        return tuple(of_each(item, outer) for item in state)
+    own = declared(state)
+    return type(state)(*(of_each(getattr(state, f), own.get(f, outer)) for f in state._fields))
+
+
 def declared(state: Any) -> dict[str, str]:
     """The kinds of a NamedTuple's own annotated fields. `tuple[Ratio, ...]` counts as `Ratio`."""
     if not hasattr(state, "_fields"):

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from olu import ops
 from olu.learners.base import Learner, require
-from olu.learners.ftrl import Adam, DiscountedFTRL
+from olu.learners.ftrl import DiscountedFTRL, RatioAdam
 from olu.ops import Value
 
 _FADE = 0.999  # of the distance travelled, each round
 
 
-class _TracedAdam(Adam):
+class _TracedAdam(RatioAdam):
     """Inside a kernel the settings are traced values, which cannot be checked."""
 
     def __post_init__(self) -> None:
@@ -43,7 +43,7 @@ class Stride(Learner):
         update: float = 0.0
 
     def __post_init__(self) -> None:
-        Adam(self.betas, self.eps)
+        RatioAdam(self.betas, self.eps)
         require("optimism", self.optimism, 0, 1, "[]")
         require("growth", self.growth, 0)
         require("longest", self.longest, 1)

@@ -18,15 +18,11 @@ def settings(learner: Learner) -> dict[str, Any]:
     return {f.name: getattr(learner, f.name) for f in _fields(learner_type) if f.init}
 
 
-def hyperparameters(learner: Learner) -> dict[str, float]:
-    """A learner's floats, by names such as `eps` or `betas_0`. Kernels read them at run time."""
-    found: dict[str, float] = {}
-    substitute(learner, found.setdefault)
-    return found
-
-
 def describe(learner: Learner) -> tuple[Hashable, dict[str, float]]:
-    """Its kind and its floats. Learners of one kind differ only in those, and share kernels."""
+    """Its kind, and its floats by names such as `betas_0`.
+
+    Kernels read the floats at run time, so learners of one kind share them.
+    """
     floats: dict[str, float] = {}
 
     def note(name: str, value: float) -> type:

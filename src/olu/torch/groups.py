@@ -1,58 +1,110 @@
-"""Read a parameter group: check its values, and notice when they change."""
+"""Read a parameter group: check its values, find its learner, and notice when they change."""
 
+import copy
 import dataclasses
 import math
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from inspect import get_annotations
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from olu.analysis.layout import fingerprint
+from olu.compile.names import LR, Name
+from olu.compile.rule import Rule, initial_state, trace
+from olu.compile.step import Step, step_for
 from olu.learners import Learner
-from olu.learners.base import require
-from olu.step import fields
-from olu.step.formats import FORMATS
-from olu.step.update import QUERIES, Stages
+from olu.learners.ftrl import in_ratio_form
+from olu.step import fields, options
 
-OPTIONS = (
-    "lr", "weight_decay", "max_grad_norm", "ema", "seed", "maximize",
-    "decoupled_weight_decay", "query", "state", "rounding",
-)  # fmt: skip
-"""The keys of every group, besides the learner's fields."""
+NOTE = "olu"
+"""The key of the dict that marks a group as ours, and names its learner."""
 
-_OTHERS, _FIELDS = slice(1, len(OPTIONS)), slice(len(OPTIONS), None)
+_OPTIONS = tuple(options.FIELDS)  # `lr` is the first
+_OTHERS, _FIELDS = slice(1, len(_OPTIONS)), slice(len(_OPTIONS), None)
 _IMMUTABLE = (float, int, bool, str, type(None))
 
 
-class Choices(NamedTuple):
-    """What in a group selects its kernels. Its floats never do."""
+class Learners:
+    """An optimizer's learners by name, each with its rule as it stood when it was added."""
 
-    learner: Hashable
-    stages: Stages
-    format: str
-    stochastic: bool
-    clips: bool
+    def __init__(self, *learners: Learner) -> None:
+        self.by_name: dict[str, Learner] = {}
+        self._rules: dict[Hashable, Rule] = {}
+        self._starts: dict[Hashable, dict[str, Any]] = {}
+        for learner in learners:
+            self.add(learner)
+
+    def __reduce__(self) -> tuple:
+        return Learners, tuple(self.by_name.values())
+
+    def __deepcopy__(self, memo: dict) -> "Learners":
+        twin = Learners()
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return twin
+
+    def add(self, learner: Learner) -> str:
+        """The name of a learner that the keys of a group can turn into this one."""
+        values = learner_defaults(learner)
+        self._rules.setdefault(fields.describe(learner)[0], trace(learner))
+        self.start(learner)
+        for name, known in self.by_name.items():
+            if type(known) is type(learner) and _with(known, values) == _with(learner, values):
+                return name
+        name = type(learner).__name__
+        name += f" {len(self.by_name)}" * (name in self.by_name)
+        self.by_name[name] = learner
+        return name
+
+    def rule(self, learner: Learner, kind: Hashable, first: Learner) -> Rule:
+        """Another kind needs another trace, which is right only if `first` still gives its own."""
+        if kind not in self._rules:
+            if trace(first) != self._rules[fields.describe(first)[0]]:
+                raise RuntimeError(
+                    f"{type(first).__name__}'s code or globals have changed since the optimizer "
+                    f"was made, and {learner} needs tracing anew. Make a new optimizer."
+                )
+            self._rules[kind] = trace(learner)
+        return self._rules[kind]
+
+    def start(self, learner: Learner) -> dict[str, Any]:
+        """The initial state, by field."""
+        kind, floats = fields.describe(learner)
+        if (key := (kind, *floats.values())) not in self._starts:
+            self._starts[key] = fields.flatten(initial_state(learner))
+        return self._starts[key]
 
 
 class Group:
     """A group's values as of the last `refresh`."""
 
     learner: Learner
-    choices: Choices
-    numbers: dict[str, float]  # what the kernels read, by name
+    options: options.Options  # with every float 0: those are in `numbers`
+    rule: Rule
+    clips: bool
     device_lr: torch.Tensor | None  # an lr that the host must not wait for
 
-    def __init__(self, template: Learner, group: Mapping[str, Any]) -> None:
-        self._template, self._fields = template, tuple(learner_defaults(template))
-        self._read = operator.itemgetter(*OPTIONS, *self._fields)
+    def __init__(self, learners: Learners, group: Mapping[str, Any]) -> None:
+        self.learners, self._first = learners, learners.by_name[group[NOTE]["learner"]]
+        self._fields = tuple(learner_defaults(self._first))
+        self._read = operator.itemgetter(*_OPTIONS, *self._fields)
         self._seen: tuple = ()  # empty if some value could change without being replaced
-        self._fields_seen: tuple | None = None
-        self._kind: tuple[Hashable, Hashable] = None, None
-        self.numbers = {}
+        self._kind: Hashable = None
+        self.numbers: dict[Name, float] = {}  # what the kernels read at run time
         self.refresh(group)
+
+    @property
+    def kernels(self) -> Hashable:
+        """What in the group selects its kernels. Its floats never do."""
+        return self.rule, self.options, self.clips
+
+    @property
+    def stored_form(self) -> Learner:
+        return self.learner if self.options.state == "full" else in_ratio_form(self.learner)
+
+    def step(self, dtype: str, gradient: str, count: str = "float64") -> Step:
+        return step_for(self.rule, self.options, dtype, gradient, count)
 
     def refresh(self, group: Mapping[str, Any]) -> bool:
         """Read the group again. True if it may have changed."""
@@ -69,27 +121,24 @@ class Group:
             pass
         self._seen, kind, lasting = (), self._kind, True
         if not same_fields:
-            self._read_learner(values[_FIELDS])
-            lasting = _is_immutable(values[_FIELDS])
-        if same_options and self._kind == kind:
-            require("lr", values[0], -math.inf, ends="()")
-            self.numbers["lr"] = values[0]
+            lasting = self._read_learner(values[_FIELDS])
+        if same_options and self._kind == kind and math.isfinite(values[0]):
+            self.numbers[LR] = values[0]
         else:
             self._read_options(group)
             lasting = _is_immutable(values)
         self._seen = values if lasting else ()
         return True
 
-    def _read_learner(self, values: tuple) -> None:
-        values = tuple(map(plain, self._fields, values))
-        if values != self._fields_seen:
-            self.learner = _with(self._template, dict(zip(self._fields, values, strict=True)))
-            kind, floats = fields.describe(self.learner)
-            if kind != self._kind[0]:
-                self._kind = kind, fingerprint(self.learner)
-            self._settings = {f"{name} setting": value for name, value in floats.items()}
-            self.numbers |= self._settings
-            self._fields_seen = values
+    def _read_learner(self, values: tuple) -> bool:
+        """True if the values cannot change in place."""
+        if not (lasting := _is_immutable(values)):
+            values = tuple(map(plain, self._fields, values))
+        self.learner = _with(self._first, dict(zip(self._fields, values, strict=True)))
+        self._kind, self.settings = fields.describe(self.learner)
+        for name, value in self.settings.items():
+            self.numbers[("setting", name)] = value  # type: ignore[index]  # a Name, but quicker
+        return lasting
 
     def _read_options(self, group: Mapping[str, Any]) -> None:
         if group.get("differentiable"):
@@ -97,38 +146,32 @@ class Group:
                 "differentiable=True is not supported: autograd cannot see into a fused step. "
                 "Use torch.optim for that."
             )
-        lr, ema, max_norm = group["lr"], group["ema"], group["max_grad_norm"]
-        if not isinstance(seed := plain("seed", group["seed"]), int):
-            raise TypeError(f"seed must be an int, not {seed!r}")
+        lr = group["lr"]
         on_device = isinstance(lr, torch.Tensor) and lr.is_cuda and lr.numel() == 1
-        numbers = {
-            # Schedules end a little under 0: OneCycleLR's does.
-            "lr": 0.0 if on_device else _number("lr", lr, -math.inf, ends="()"),
-            "weight_decay": _number("weight_decay", group["weight_decay"], 0),
-            "ema": 0.0 if ema is None else _number("ema", ema, 0, 1),
-            "max_grad_norm": float("inf"),
-            "sign": -1.0 if group["maximize"] else 1.0,
-            "seed": float(seed % (2**31 - 1)),
-        }
-        if max_norm is not None:
-            numbers["max_grad_norm"] = _number("max_grad_norm", max_norm, 0, ends="(]")
-        stages = Stages(
-            decay="decoupled" if group["decoupled_weight_decay"] else "coupled",
-            query=_choice(group, "query", QUERIES),
-            average=ema is not None,
-        )
-        stochastic = _choice(group, "rounding", ("stochastic", "nearest")) == "stochastic"
-        state = _choice(group, "state", tuple(FORMATS))
-        self.choices = Choices(self._kind, stages, state, stochastic, clips=max_norm is not None)
-        self.numbers, self.device_lr = numbers | self._settings, lr if on_device else None
+        values = {**group, "lr": 0.0} if on_device else group
+        given = options.checked(lambda name: plain(name, values[name]))
+        self.numbers |= {Name("option", name): value for name, value in given.floats().items()}
+        if on_device:  # unlike 0, this differs from any lr that the host gives later
+            self.numbers[LR] = math.nan
+        self.options = given.replace_floats(lambda _: 0.0)
+        self.clips, self.device_lr = group["max_grad_norm"] is not None, lr if on_device else None
+        stored = self.stored_form
+        kind = self._kind if stored is self.learner else fields.describe(stored)[0]
+        self.rule = self.learners.rule(stored, kind, self._first)
 
 
-def _with(learner: Learner, values: Mapping[str, Any]) -> Learner:
-    """A copy with these fields, which its constructor checks."""
-    try:
-        return dataclasses.replace(learner, **values) if values else learner  # type: ignore[type-var]
-    except TypeError as error:
-        raise TypeError(f"{type(learner).__name__} cannot take {values}: {error}") from error
+def labelled(param_groups: Sequence[Mapping[str, Any]]) -> Iterator[tuple[int, torch.Tensor, str]]:
+    """Each parameter, with its group's number and what an error should call it."""
+    seen = set()
+    for number, group in enumerate(param_groups):
+        names = group.get("param_names", ())
+        for at, param in enumerate(group["params"]):
+            label = f"parameter {names[at]!r}" if at < len(names) else ""
+            label = label or f"parameter {at} of group {number}"
+            if id(param) in seen:
+                raise ValueError(f"{label} is listed twice, and would be stepped twice")
+            seen.add(id(param))
+            yield number, param, label
 
 
 def learner_defaults(learner: Learner) -> dict[str, Any]:
@@ -139,7 +182,7 @@ def learner_defaults(learner: Learner) -> dict[str, Any]:
             f"{type(learner).__name__} has settings, which become keys of param_groups. Declare "
             "them as annotated fields, under @dataclass(frozen=True)."
         )
-    if taken := sorted(values.keys() & {*OPTIONS, "params", "param_names", "learner"}):
+    if taken := sorted(values.keys() & {*_OPTIONS, "params", "param_names", "learner", NOTE}):
         raise ValueError(
             f"{type(learner).__name__} has a field {taken[0]!r}, which is a key that the optimizer "
             "uses itself in param_groups. Give the field another name."
@@ -147,54 +190,35 @@ def learner_defaults(learner: Learner) -> dict[str, Any]:
     return {name: value for name, value in values.items() if _is_immutable(value)}
 
 
-def take_fields(group: dict[str, Any], template: Learner) -> None:
-    """Turn a new group's `learner` into keys. Refuse any setting that would have no effect."""
-    name, known = type(template).__name__, learner_defaults(template)
-    if (own := group.get("learner")) is not None:
-        values = learner_defaults(own) if type(own) is type(template) else None
-        if values is None or fields.describe(_with(template, values)) != fields.describe(own):
-            raise ValueError(f"every group's learner must be a {name}, and differ only in numbers")
-        group.update(values | group)
-        del group["learner"]
-    for key in group.keys() - known.keys():
-        if isinstance(key, str) and not callable(getattr(template, key, callable)):
+def refuse_idle_keys(group: Mapping[str, Any], learner: Learner) -> None:
+    """A key that names one of the learner's attributes, but no field, would have no effect."""
+    for key in group.keys() - learner_defaults(learner).keys():
+        if isinstance(key, str) and not callable(getattr(learner, key, callable)):
             raise ValueError(
-                f"a group cannot set {name}'s {key!r}: only annotated dataclass fields that hold "
-                "numbers, strings or None"
+                f"a group cannot set {type(learner).__name__}'s {key!r}: only annotated dataclass "
+                "fields that hold numbers, strings or None"
             )
 
 
 def plain(name: str, value: Any) -> Any:
-    """A Python number for a tensor or a NumPy scalar, and a tuple for a list or an array."""
-    if type(value) is float:
+    """A Python number for a tensor or a NumPy scalar, and a tuple for any sequence."""
+    if type(value) in _IMMUTABLE or hasattr(value, "_fields"):
         return value
-    if type(value) in (tuple, list) or (isinstance(value, np.ndarray) and value.size > 1):
-        return tuple(plain(name, item) for item in value)
     if isinstance(value, torch.Tensor) and value.numel() != 1:
         raise ValueError(f"Tensor {name} must be 1-element, not of shape {tuple(value.shape)}")
+    is_array = isinstance(value, np.ndarray) and value.size > 1
+    if is_array or (isinstance(value, Sequence) and not isinstance(value, str)):
+        return tuple(plain(name, item) for item in value)
     return value.item() if hasattr(value, "item") else value
+
+
+def _with(learner: Learner, values: Mapping[str, Any]) -> Learner:
+    """A copy with these fields, which its constructor checks."""
+    try:
+        return dataclasses.replace(learner, **values) if values else learner  # type: ignore[type-var]
+    except TypeError as error:
+        raise TypeError(f"{type(learner).__name__} cannot take {values}: {error}") from error
 
 
 def _is_immutable(value: Any) -> bool:
     return all(map(_is_immutable, value)) if type(value) is tuple else type(value) in _IMMUTABLE
-
-
-def number(name: str, value: Any) -> float:
-    """A Python number for any kind of number."""
-    value = plain(name, value)
-    if isinstance(value, bool) or not isinstance(value, float | int):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    return value
-
-
-def _number(name: str, value: Any, low: float, high: float = math.inf, ends: str = "[)") -> float:
-    require(name, value := number(name, value), low, high, ends)
-    return float(value)
-
-
-def _choice(group: Mapping[str, Any], name: str, allowed: tuple[str, ...]) -> str:
-    if group[name] not in allowed:
-        raise ValueError(
-            f"{name} must be one of {', '.join(map(repr, allowed))}, not {group[name]!r}"
-        )
-    return group[name]

@@ -1,40 +1,37 @@
 """A learner as a `torch.optim.Optimizer`."""
 
-import functools
+import dataclasses
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
-from torch.optim import optimizer as base
+from torch.optim.optimizer import ParamsT
 
 from olu.learners import Learner
 from olu.learners.base import require
-from olu.torch import checkpoint, sharding
-from olu.torch.entry import Entry
-from olu.torch.groups import Group, learner_defaults, take_fields
-from olu.torch.recipe import SPARE, recipe
-from olu.torch.stepper import Observer, Stepper
+from olu.step.options import FIELDS, OURS
+from olu.torch import _compat
+from olu.torch.engine.engine import Engine, Observer
+from olu.torch.groups import NOTE, Group, Learners, learner_defaults, plain, refuse_idle_keys
+from olu.torch.state import checkpoint, migration
+
+_Init = TypeVar("_Init", bound=Callable[..., None])
 
 
-def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's wrapper for hooks and the profiler, only if needed: it costs a small step's time."""
-    wrapped = torch.optim.Optimizer.profile_hook_step(step)
-
-    @functools.wraps(step)
-    def wrapper(self: "OLU", *args: Any, **kwargs: Any) -> Any:
-        needed = (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or base._global_optimizer_pre_hooks
-            or base._global_optimizer_post_hooks
-            or torch.autograd.profiler._is_profiler_enabled
-        )
-        # torch wraps a subclass's own `step`, and the hooks must not run twice.
-        return (wrapped if needed and type(self).step is wrapper else step)(self, *args, **kwargs)
-
-    wrapper.hooked = True  # type: ignore[attr-defined]
-    return wrapper
+def takes_options(init: _Init) -> _Init:
+    """Show the fields of `Options` in a constructor's signature, in place of its `**options`."""
+    signature = inspect.signature(init)
+    *named, rest = signature.parameters.values()
+    named += [
+        inspect.Parameter(name, rest.KEYWORD_ONLY, default=field.default, annotation=field.type)
+        for name, field in FIELDS.items()
+        if name not in signature.parameters
+    ]
+    named += [rest.replace(name="fields")] * ("learner" in signature.parameters)
+    init.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
+    return init
 
 
 class OLU(torch.optim.Optimizer):
@@ -43,19 +40,21 @@ class OLU(torch.optim.Optimizer):
     The learner's fields and these options are keys of `param_groups`, read at every step.
 
     Args:
-        params: parameters, named parameters or groups, as for any torch optimizer.
+        params: parameters, named parameters or groups, as for any torch optimizer. A group may
+            have a `learner` of its own, of any class.
         learner: sees each coordinate's gradients as its losses.
         lr: a float or a one-element tensor.
-        weight_decay: decoupled, as in AdamW.
+        weight_decay: as in AdamW, or without `decoupled_weight_decay` added to the gradient.
+        maximize: ascend instead.
         max_grad_norm: clip as `clip_grad_norm_` does, by the norm over all groups and shards, but
             leave `.grad` as it is. A step with an inf or NaN gradient is then skipped whole.
         query: where along each update the next gradient is taken: at its "end", at a "uniform"
             fraction (Theorem 4.1), or at an "exponential" multiple, which then is the update.
         ema: the decay of a bias-corrected average of the weights, which `eval()` puts in place.
-        state: "full", or "compact" or "8bit" to save memory and time.
+        state: "full", or "compact" or "8bit" to save memory.
         seed: of the rounding and the query points.
         rounding: of 16-bit weights, "stochastic" or "nearest". The latter loses small updates.
-        maximize: ascend instead.
+        **fields: replace the learner's.
 
     >>> import olu, torch
     >>> w = torch.zeros(2, requires_grad=True)
@@ -66,171 +65,170 @@ class OLU(torch.optim.Optimizer):
     [-0.5, 0.5]
     """
 
-    _extra_defaults: dict[str, Any] = {}  # noqa: RUF012
-
+    @takes_options
     def __init__(
-        self,
-        params: base.ParamsT,
-        learner: Learner,
-        lr: float | torch.Tensor,
-        *,
-        weight_decay: float = 0.0,
-        max_grad_norm: float | None = None,
-        query: str = "end",
-        ema: float | None = None,
-        state: str = "full",
-        seed: int = 0,
-        rounding: str = "stochastic",
-        maximize: bool = False,
+        self, params: ParamsT, learner: Learner, lr: float | torch.Tensor, **options: Any
     ) -> None:
-        self._stepper = Stepper(learner)
-        defaults = {
-            "lr": lr,
-            **learner_defaults(learner),
-            "weight_decay": weight_decay,
-            "decoupled_weight_decay": True,
-            "maximize": maximize,
-            "max_grad_norm": max_grad_norm,
-            "query": query,
-            "ema": ema,
-            "state": state,
-            "seed": seed,
-            "rounding": rounding,
-            **self._extra_defaults,
-        }
-        recipe(Group(learner, defaults), "float32", "float32")  # a faulty rule fails here and now
-        super().__init__(params, defaults)
+        names = options.keys() & learner_defaults(learner).keys()
+        if own := {name: plain(name, options.pop(name)) for name in names}:
+            learner = dataclasses.replace(learner, **own)  # type: ignore[type-var]
+        self._start(params, learner, {"lr": lr, "learner": learner}, options)
 
-    @_with_hooks
+    def _start(
+        self, params: Any, learner: Learner, named: dict[str, Any], options: dict[str, Any]
+    ) -> None:
+        """`named` has a constructor's own arguments, and `options` the others that it was given."""
+        if unknown := sorted(options.keys() - FIELDS.keys()):
+            name = type(self).__name__
+            raise TypeError(f"{name}() got an unexpected keyword argument {unknown[0]!r}")
+        self._engine = Engine(Learners(learner), _new_sparse_batch)
+        self._given = {name: options[name] for name in OURS if name in options}
+        defaults = {"lr": None} | learner_defaults(learner)
+        defaults |= {name: field.default for name, field in FIELDS.items()}
+        super().__init__(params, defaults | named | options)
+
+    @_compat.hooks_if_any
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. A closure runs first, for the result."""
-        if not self._stepper.training:
+        if not self._engine.training:
             raise RuntimeError("the optimizer is in eval mode: call optimizer.train() first")
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         lent = self.__dict__  # GradScaler sets these two for the length of the step
-        self._stepper.step(self.param_groups, lent.get("grad_scale"), lent.get("found_inf"))
+        self._engine.step(self, lent.get("grad_scale"), lent.get("found_inf"))
         return loss
 
     @property
     def learner(self) -> Learner:
         """The learner as it was given. The groups have its current hyperparameters."""
-        return self._stepper.learner
-
-    @property
-    def state(self) -> Any:
-        """Each parameter's state, as in torch."""
-        return self._stepper.hand_out_state()
-
-    @state.setter
-    def state(self, state: Any) -> None:
-        self._stepper.replace_state(state, self.skipped_steps)
+        return next(iter(self._engine.learners.by_name.values()))
 
     @property
     def observer(self) -> Observer | None:
         """Where a `Monitor` attaches."""
-        return self._stepper.observer
+        return self._engine.observer
 
     @observer.setter
     def observer(self, observer: Observer | None) -> None:
-        self._stepper.observer = observer
+        self._engine.observer = observer
 
     @property
     def training(self) -> bool:
         """False between `eval()` and `train()`."""
-        return self._stepper.training
+        return self._engine.training
 
     @property
     def grad_norm(self) -> torch.Tensor | None:
         """With `max_grad_norm`, the last step's gradient norm before clipping."""
-        return self._stepper.plan.gate.norm if self._stepper.plan else None
+        return self._engine.clipping.norm
 
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped for an inf or NaN gradient."""
-        return self._stepper.skipped
+        return self._engine.clipping.skipped
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
         # Claimed only where we must see the scale, since Lightning then refuses to clip.
         # GradScaler itself will not unscale float16 gradients.
         return any(
-            group["max_grad_norm"] is not None
+            group.get("max_grad_norm") is not None
             or any(p.dtype == torch.float16 for p in group["params"])
             for group in self.param_groups
         )
 
     def eval(self) -> Self:
         """Put the average, or with uniform queries the iterate, into the model until `train()`."""
-        self._stepper.eval(self.param_groups)
-        return self
+        return self.train(False)
 
     def train(self, mode: bool = True) -> Self:
         """Put the training weights back, exactly."""
-        if not mode:
-            return self.eval()
-        self._stepper.train()
+        self._engine.set_mode(self, mode)
         return self
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. It may set any option or field of the learner, or give a whole `learner`."""
-        if isinstance(param_group, dict):
-            take_fields(param_group, self.learner)
-            group = Group(self.learner, self.defaults | param_group)
-            require("lr", group.numbers["lr"], 0)
-            if group.choices.clips and sharding.built_by_zero():
-                raise ValueError(
-                    "max_grad_norm cannot see all gradients under ZeroRedundancyOptimizer. Call "
-                    "clip_grad_norm_ on the model's parameters instead."
-                )
-            param_group.update(checkpoint.stamp(self.learner))
+        if not isinstance(param_group, dict):
+            return super().add_param_group(param_group)  # which says what is wrong
+        learner = param_group.get("learner") or self.learner
+        refuse_idle_keys(param_group, learner)
+        given = self._given | {name: param_group[name] for name in OURS if name in param_group}
+        note = checkpoint.note(self._engine.learners.add(learner), given)
+        values = {} if learner is self.learner else learner_defaults(learner)
+        values |= param_group | {NOTE: note}
+        group = Group(self._engine.learners, self.defaults | values)
+        if group.device_lr is None:
+            require("lr", plain("lr", (self.defaults | values)["lr"]), 0)
+        if group.clips and _compat.caller("torch.distributed.optim.zero_redundancy_optimizer"):
+            raise ValueError(
+                "max_grad_norm cannot see all gradients under ZeroRedundancyOptimizer. Call "
+                "clip_grad_norm_ on the model's parameters instead."
+            )
+        param_group.update(values)
         super().add_param_group(param_group)
+        param_group.pop("learner", None)  # groups hold only what a checkpoint can
+        self._engine.last_groups = list(self.param_groups)
 
-    @torch._disable_dynamo
+    @_compat.uncompiled
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint, which `torch.load` reads with `weights_only=True`.
 
         As in torch, it shares memory with the live state: save or copy it before the next step.
         """
-        self._stepper.settle()
-        with self.register_state_dict_post_hook(lambda _, d: checkpoint.finish(d, self), True):
+
+        def finish(_: Any, saved: dict[str, Any]) -> None:
+            checkpoint.finish(saved, self._engine.groups(self), self, self.skipped_steps)
+
+        with self._engine.lock, self.register_state_dict_post_hook(finish, prepend=True):
+            self._engine.catch_up(self)
             return super().state_dict()
 
-    @torch._disable_dynamo
+    @_compat.uncompiled
     def torch_state_dict(self) -> dict[str, Any]:
-        """A checkpoint that `torch.optim.AdamW` or `Adam` loads, to go on with the run there."""
-        self._stepper.settle()
-        return checkpoint.for_torch(super().state_dict(), self)
+        """A checkpoint as `torch.optim.AdamW` writes it, from any storage format."""
+        with self._engine.lock:
+            self._engine.catch_up(self)
+            return checkpoint.for_torch(super().state_dict(), self._engine.groups(self), self)
 
-    @torch._disable_dynamo
+    @_compat.uncompiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take up a checkpoint of this learner, or of torch's Adam. A refusal changes nothing."""
-        # torch's own loader would round every state to the parameter's dtype.
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = dict(state_dict)
-            state_dict = hook(self, state_dict) or state_dict
-        with torch.inference_mode(False), torch.no_grad():
-            groups, state, skipped = checkpoint.read(state_dict, self)
-        training = not any(isinstance(entry, dict) and SPARE in entry for entry in state.values())
-        loaded = {"param_groups": groups, "state": defaultdict(Entry, state)}
-        self.__setstate__(loaded | {"skipped_steps": skipped, "training": training})
-        for after in self._optimizer_load_state_dict_post_hooks.values():
-            after(self)
+        """Take up a checkpoint of these learners, or of torch's Adam. A refusal changes nothing."""
+
+        # torch's loader runs the user's hooks. It would round the state, but not under this key.
+        def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            loaded = checkpoint.read(saved, self._engine.groups(self), self)
+            groups = [{"params": group["params"]} for group in saved["param_groups"]]
+            return {"state": {checkpoint.Loaded: loaded}, "param_groups": groups}
+
+        with self._engine.lock, self.register_load_state_dict_pre_hook(read):
+            super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._stepper.settle()
-        ours = {name: getattr(self, name) for name in ("learner", "training", "skipped_steps")}
-        return super().__getstate__() | ours
+        self._engine.catch_up(self)
+        ours = {"learners": self._engine.learners, "_given": self._given, "training": self.training}
+        return super().__getstate__() | ours | {"skipped_steps": self.skipped_steps}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        rest = dict(state)
-        if "learner" in rest:  # a copy, whose entries are plain dicts
-            self._stepper = Stepper(rest.pop("learner"))
-            entries = {k: Entry(v) if type(v) is dict else v for k, v in rest["state"].items()}
-            rest["state"] = defaultdict(Entry, entries)
-        skipped = rest.pop("skipped_steps", self.skipped_steps)
-        self._stepper.replace_state(rest.pop("state", self.state), skipped)
-        self._stepper.training = rest.pop("training", self.training)
-        super().__setstate__(rest)
+        """For copies, and for torch's loader, which a wrapper may call in place of ours."""
+        state = migration.of_pickle(state, checkpoint.VERSION, with_learner=type(self) is OLU)
+        if is_copy := "learners" in state:
+            self._engine = Engine(state.pop("learners"), _new_sparse_batch)
+            self._engine.clipping.skipped = state.pop("skipped_steps")
+        elif loaded := state["state"].get(checkpoint.Loaded):
+            state = {"state": loaded.state, "param_groups": loaded.groups}
+            self._engine.clipping.skipped = loaded.skipped
+        else:
+            checkpoint.refuse_rounded(state["state"], self._engine.groups(self), self)
+        self._engine.training = state.pop("training", not checkpoint.in_eval_mode(state["state"]))
+        defaults = dict(state["defaults"] if is_copy else self.defaults)
+        super().__setstate__(state | {"state": defaultdict(dict, state["state"])})
+        if "differentiable" not in defaults:  # torch adds it, and our constructor takes none
+            del self.defaults["differentiable"]
+
+
+def _new_sparse_batch(*args: Any) -> Any:
+    from olu.torch.sparse.batch import SparseBatch  # a dense step needs none of it
+
+    return SparseBatch(*args)

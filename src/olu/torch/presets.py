@@ -7,14 +7,16 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from olu import learners
-from olu.torch.groups import number, plain
-from olu.torch.optimizer import OLU
+from olu.torch.groups import plain
+from olu.torch.optimizer import OLU, takes_options
 
 
-def _check(name: str, value: Any, below: float = math.inf) -> None:
+def _check(name: str, value: Any, below: float = math.inf, key: str = "") -> None:
     """Refuse a value in torch's words, which callers may look for."""
-    if not 0 <= number(name, value) < below:
-        raise ValueError(f"Invalid {name}: {value}. It must be in [0, {below}).")
+    if isinstance(number := plain(key or name, value), bool) or not isinstance(number, float | int):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 <= number < below:
+        raise ValueError(f"Invalid {name}: {number}. It must be in [0, {below}).")
 
 
 class Adam(OLU):
@@ -30,6 +32,7 @@ class Adam(OLU):
     >>> optimizer.step()
     """
 
+    @takes_options
     def __init__(
         self,
         params: ParamsT,
@@ -47,14 +50,17 @@ class Adam(OLU):
         decoupled_weight_decay: bool = False,
         **options: Any,
     ) -> None:
-        _check("learning rate", number("lr", lr))
+        _check("learning rate", lr, key="lr")
         _check("epsilon value", eps)
         if not isinstance(pair := plain("betas", betas), tuple):
             raise TypeError(f"betas must be a pair, not {betas!r}")
         for at, beta in enumerate(pair):
             _check(f"beta parameter at index {at}", beta, below=1)
         _check("weight_decay value", weight_decay)
-        self._extra_defaults = {
+        named = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "maximize": maximize,
             # Tensors stay tensors, so that changes in place take effect.
             "betas": tuple(betas) if any(map(torch.is_tensor, betas)) else pair,
             "foreach": foreach,
@@ -63,10 +69,7 @@ class Adam(OLU):
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
         }
-        learner = learners.Adam(pair, plain("eps", eps), amsgrad)
-        super().__init__(
-            params, learner, lr, weight_decay=weight_decay, maximize=maximize, **options
-        )
+        self._start(params, learners.Adam(pair, plain("eps", eps), amsgrad), named, options)
 
 
 class AdamW(Adam):
@@ -81,6 +84,7 @@ class AdamW(Adam):
     1.4142
     """
 
+    @takes_options
     def __init__(
         self,
         params: ParamsT,
@@ -123,6 +127,7 @@ class BetaFTRL(OLU):
     [-0.5]
     """
 
+    @takes_options
     def __init__(
         self,
         params: ParamsT,
@@ -134,4 +139,4 @@ class BetaFTRL(OLU):
         clip: float | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(params, learners.BetaFTRL(beta, beta2, clip, eps), lr, **options)
+        self._start(params, learners.BetaFTRL(beta, beta2, clip, eps), {"lr": lr}, options)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from olu.torch import sharding
+from olu.torch import _compat, distributed
 from olu.torch.monitor import measures
 from olu.torch.monitor.history import TERMS
 from olu.torch.monitor.pending import Pending, Piece, over_shards
@@ -56,7 +56,7 @@ class HookedWatcher:
         for handle in self._handles:
             handle.remove()
 
-    @torch._disable_dynamo
+    @_compat.uncompiled
     @torch.no_grad()
     def _before(self, optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict) -> None:
         self._follow(optimizer)
@@ -71,7 +71,7 @@ class HookedWatcher:
             self._read_gradients(optimizer)
         self._inside = True
 
-    @torch._disable_dynamo
+    @_compat.uncompiled
     @torch.no_grad()
     def _after(self, optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict) -> None:
         if not self._inside:  # the hooks run again where a subclass's step calls its parent's
@@ -103,7 +103,7 @@ class HookedWatcher:
         roster, sets = self._roster, defaultdict(list)
         for column in self._signs:
             param = self._roster.params[column]
-            sets[part(param).device, sharding.peers(param)].append(column)
+            sets[part(param).device, distributed.peers(param)].append(column)
         self._sets = [
             _Set(
                 np.array(columns),

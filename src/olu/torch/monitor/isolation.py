@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from olu.torch.lazy import LazyTensor
+from olu.torch import _compat, distributed
 
 
 def hold(stack: ExitStack, owner: Any, **values: Any) -> None:
@@ -27,7 +27,7 @@ def set_gradients_aside(stack: ExitStack, leaves: Iterable[torch.Tensor]) -> Non
     """Also silence the user's gradient hooks, which may alter gradients or step an optimizer."""
     for leaf in leaves:
         hold(stack, leaf, grad=None)
-        for hooks in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks):
+        for hooks in _compat.gradient_hooks(leaf):
             if hooks:  # autograd holds this very dictionary
                 stack.callback(hooks.update, dict(hooks))
                 hooks.clear()
@@ -36,8 +36,8 @@ def set_gradients_aside(stack: ExitStack, leaves: Iterable[torch.Tensor]) -> Non
 def keep_rows_behind(stack: ExitStack, params: Iterable[torch.Tensor]) -> None:
     """Reading a lazy table catches its rows up early, which would change how they are rounded."""
     for param in params:
-        if isinstance(param, LazyTensor) and param.backlog:
-            stack.callback(param.backlog.snapshot())
+        if history := getattr(param, "lazy_history", None):
+            stack.callback(history.snapshot())
 
 
 def leaves_of(loss: torch.Tensor) -> list[torch.Tensor]:
@@ -54,7 +54,7 @@ def leaves_of(loss: torch.Tensor) -> list[torch.Tensor]:
 def remember(modules: Sequence[torch.nn.Module], devices: set[torch.device]) -> Callable[[], None]:
     """A call that restores the buffers, the training flags and the random streams as they are."""
     flags = [(module, module.training) for module in modules]
-    tables = [(m._buffers, dict(m._buffers)) for m in modules if m._buffers]
+    tables = [(table, dict(table)) for table in map(_compat.buffers, modules) if table]
     buffers = {b: None for _, table in tables for b in table.values() if b is not None}
     copies = [(b, b.data, b.detach().clone()) for b in buffers if b.layout is torch.strided]
     streams: list[tuple[Callable[..., Any], tuple]] = [
@@ -98,7 +98,7 @@ def unhook_replicas(stack: ExitStack, modules: Sequence[torch.nn.Module]) -> lis
     wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
     for wrapper in wrappers:
         stack.enter_context(wrapper.register_forward_pre_hook(quieten))
-    if not wrappers and torch.distributed.is_available() and torch.distributed.is_initialized():
+    if not wrappers and distributed.is_running():
         # The closure may call a wrapper that the monitor was not given.
         stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(quieten))
     return groups
@@ -111,21 +111,11 @@ def settle_shards(stack: ExitStack, modules: Sequence[torch.nn.Module]) -> None:
     for module in sharded:
         module.reshard()
         stack.callback(module.reshard)
-        # A pass that raises leaves its phase set, and torch 2.11 has no `reset_iter_state`.
-        state = module._get_fsdp_state()
-        hold(stack, state, _training_state=state._training_state)
-        hold(stack, state._state_ctx, is_last_backward=True, iter_forward_root=None)
-        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-            if group is not None:
-                hold(stack, group, _training_state=group._training_state)
-                hold(stack, group, reduce_grads=True, all_reduce_grads=True)
-                hold(stack, group, reshard_after_backward=True, _partial_reduce_output=None)
-                for param in group.fsdp_params:
-                    hold(stack, param, unsharded_accumulated_grad=None)
+        for owner, values in _compat.fsdp_progress(module):
+            hold(stack, owner, **values)
 
     def recover(failure: Any, *_: Any) -> None:
         for module in sharded if failure else ():
-            if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
-                module.reset_iter_state()
+            _compat.reset_fsdp(module)
 
     stack.push(recover)

@@ -2,13 +2,11 @@
 
 import torch
 
-from olu import ops
-from olu.kernels.graph import lift
-from olu.kernels.program import Reduction, scalar
-from olu.learners.ftrl import DiscountedFTRL
+from olu.compile.step import Traced
+from olu.kernels.graph import reduce
 from olu.ops import Value
+from olu.step import update
 from olu.torch.monitor.history import MAXIMA, TERMS
-from olu.torch.recipe import Traced
 
 
 def of_gradient(gradient: Value) -> dict[str, Value]:
@@ -24,21 +22,16 @@ def of_move(weight: Value, move: Value, slope: Value) -> dict[str, Value]:
     }
 
 
-def in_kernel(traced: Traced) -> dict[str, Reduction]:
-    """`TERMS`, as reductions for the step's own kernel."""
-    learner, outcome, gradient = traced.learner, traced.outcome, traced.gradient
-    terms = of_gradient(gradient) | of_move(traced.weight, outcome.move, gradient * scalar("sign"))
+def in_kernel(traced: Traced) -> dict[str, Value]:
+    """`TERMS` of this rank's shard, for the step's own kernel."""
+    outcome, gradient = traced.outcome, traced.gradient
+    slope = gradient * update.sign(traced.options)
+    terms = of_gradient(gradient) | of_move(traced.given.weight, outcome.move, slope)
     terms |= {"unscale": traced.unscale, "ledger": gradient * outcome.last_move}
-    if isinstance(learner, DiscountedFTRL):
-        weights = learner.weights(outcome.state.step)
-        # The paper's sums give the newest loss the weight 1.
-        terms["m_beta"] = ops.abs(outcome.state.ratio) * ops.divide(weights.new2, weights.new1)
-        if weights.clip is not None:
-            terms["clipped"] = ops.abs(learner.play(outcome.state)) >= weights.clip
+    if traced.rule.is_ftrl:
+        terms |= traced.rule.terms(outcome.state, traced.given)
     return {
-        name: Reduction(
-            "max" if name in MAXIMA else "sum", lift(terms.get(name, 0.0)).astype(gradient.dtype)
-        )
+        name: reduce("max" if name in MAXIMA else "sum", terms.get(name, 0.0), "shard")
         for name in TERMS
     }
 

@@ -11,6 +11,7 @@ import torch
 
 from olu.analysis.training.log import MEASURES, NO_LEDGER, Log
 from olu.learners.base import require
+from olu.torch import _compat
 from olu.torch.monitor.fused import FusedWatcher
 from olu.torch.monitor.history import History
 from olu.torch.monitor.hooked import HookedWatcher
@@ -77,7 +78,7 @@ class Monitor:
         if self._from_start:
             self._prober = self._new_prober()
 
-    @torch._disable_dynamo
+    @_compat.uncompiled
     def probe(
         self, closure: Callable[[], Any], *, tolerance: float = 0.03, max_evaluations: int = 33
     ) -> Probe:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from olu.torch import sharding
+from olu.torch import distributed
 from olu.torch.monitor.history import MAXIMA, TERMS, History
 
 _STEPS = 64
@@ -68,7 +68,10 @@ def over_shards(terms: torch.Tensor, peers: tuple[Any, ...]) -> torch.Tensor:
     """`TERMS` of whole parameters, from each rank's."""
     if not peers:
         return terms
-    total, peaks = sharding.add_over(terms, peers), sharding.add_over(terms, peers, "MAX")
+    total, peaks = (
+        distributed.reduce_over(terms, peers),
+        distributed.reduce_over(terms, peers, "max"),
+    )
     for row in _PEAKS:
         total[row] = peaks[row]
     return total

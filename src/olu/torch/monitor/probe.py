@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from olu.torch import sharding
+from olu.torch import _compat, distributed
 from olu.torch.monitor import isolation
 from olu.torch.monitor.quadrature import Integral, Point, integrate
 from olu.torch.monitor.roster import gradient_part, part, wide
@@ -70,7 +70,7 @@ class _Line:
         self._starts = {column: start.to(self.ends[column]) for column, start in starts.items()}
         stack.callback(self._move_to, 1.0)
         for param in (params[column] for column in starts):
-            if not sharding.is_sharded(param):  # some layers assign to `weight.data` as they run
+            if not distributed.is_sharded(param):  # some layers assign to `weight.data` as they run
                 stack.callback(_point_at, param, param.data)
 
         self._restore = isolation.remember(modules, {end.device for end in self.ends.values()})
@@ -106,7 +106,7 @@ class _Line:
             raise ValueError("the closure's loss does not depend on the model's parameters")
         if loss is None:
             _require_loss(loss)
-        loss = loss.full_tensor() if sharding.is_sharded(loss) else loss
+        loss = loss.full_tensor() if distributed.is_sharded(loss) else loss
         return self._point(fraction, torch.as_tensor(loss).detach())
 
     def _move_to(self, fraction: float) -> None:
@@ -139,10 +139,10 @@ class _Line:
         values[-1] = loss.item()
         if ranks := self._mesh or tuple(self._replicas):
             # The mean over ranks, except that the shards of a parameter add up.
-            values[:-1] *= [_count(sharding.peers(param)) for param in self._params]
-            values = sharding.add_over(torch.from_numpy(values), ranks).cpu().numpy() / _count(
-                ranks
-            )
+            values[:-1] *= [_count(distributed.peers(param)) for param in self._params]
+            values = distributed.reduce_over(
+                torch.from_numpy(values), ranks
+            ).cpu().numpy() / _count(ranks)
         return Point(
             fraction, values[-1], values[:-1], abs(values[-1]) * torch.finfo(loss.dtype).eps
         )
@@ -151,8 +151,8 @@ class _Line:
 def _slope(gradient: torch.Tensor, start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
     """<gradient, end - start>."""
     if gradient.is_sparse:
-        rows = tuple(gradient._indices())
-        gradient, start, end = gradient._values(), start[rows], end[rows]
+        rows, gradient = (part(gradient) for part in _compat.sparse_parts)
+        start, end = start[tuple(rows)], end[tuple(rows)]
     if gradient.numel() <= _CHUNK or len(gradient) == 1:
         return torch.sub(wide(end), start).mul_(gradient).sum()
     step = max(_CHUNK * len(gradient) // gradient.numel(), 1)
@@ -167,7 +167,7 @@ def _point_at(param: torch.Tensor, data: torch.Tensor) -> None:
 
 def _mesh_groups(params: Sequence[Any]) -> tuple[Any, ...]:
     """The process groups that span all the ranks of a sharded model."""
-    meshes = [param.device_mesh for param in params if sharding.is_sharded(param)]
+    meshes = [param.device_mesh for param in params if distributed.is_sharded(param)]
     if not meshes:
         return ()
     mesh = max(meshes, key=lambda mesh: mesh.size())

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from olu.torch import sharding
-from olu.torch.slots import real
+from olu.torch import _compat, distributed
+from olu.torch.parameters import real
 
 _SAMPLE_VALUES = 2**22
 _ROUNDS = 2048
@@ -32,7 +32,7 @@ class Roster:
         for param, name in named.items():
             if param.is_meta or torch.nn.parameter.is_lazy(param):
                 raise ValueError(f"{name} has no values yet: make the monitor once it has")
-            if sharding.is_flattened(param):
+            if _compat.is_flattened(param):
                 raise ValueError(
                     "a monitor cannot follow FullyShardedDataParallel: use fully_shard"
                 )
@@ -47,7 +47,7 @@ class Roster:
         self.positions = [
             np.sort(random.choice(size, min(size, each * wanted), replace=False))
             for size, wanted in zip(
-                map(_size, map(sharding.local, self.params)), sampled, strict=True
+                map(_size, map(distributed.local, self.params)), sampled, strict=True
             )
         ]
         self.owners = np.repeat(np.arange(len(sampled)), list(map(len, self.positions)))
@@ -77,12 +77,12 @@ def _size(tensor: torch.Tensor) -> int:
 
 def part(param: torch.Tensor) -> torch.Tensor:
     """This rank's weights as real numbers. Autograd does not see writes to them."""
-    return real(sharding.local(param).data)
+    return real(distributed.local(param).data)
 
 
 def gradient_part(param: torch.Tensor) -> torch.Tensor:
     """The gradient for `part(param)`. A sparse one stays so, and may list a row twice."""
-    gradient = sharding.local_like(param.grad, param).detach()
+    gradient = distributed.local_like(param.grad, param).detach()
     return gradient if gradient.is_sparse else real(gradient.resolve_conj())
 
 

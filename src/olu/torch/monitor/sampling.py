@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from olu.torch import sharding
+from olu.torch import _compat, distributed
 from olu.torch.monitor.roster import Roster, gradient_part
 
 
@@ -18,7 +18,7 @@ class Sampler:
             (
                 param,
                 torch.from_numpy(at).to(device),
-                sharding.is_sharded(param) or param.is_complex(),
+                distributed.is_sharded(param) or param.is_complex(),
             )
             for param, at in ((roster.params[c], roster.positions[c]) for c in columns if c >= 0)
             if len(at)
@@ -38,10 +38,11 @@ def _take(gradient: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     if not gradient.is_sparse:
         return gradient.take(positions)
     width = math.prod(gradient.shape[gradient.sparse_dim() :])
-    listed = positions.new_zeros(gradient._nnz())
-    for size, index in zip(gradient.shape, gradient._indices(), strict=False):
+    indices, values = (part(gradient) for part in _compat.sparse_parts)
+    listed = positions.new_zeros(len(values))
+    for size, index in zip(gradient.shape, indices, strict=False):
         listed = listed * size + index
     rows, columns = positions // width, positions % width
     hits = (rows[torch.searchsorted(rows, listed).clamp_(max=len(rows) - 1)] == listed).nonzero()
-    values = gradient._values().reshape(-1, width)[hits, columns]
+    values = values.reshape(-1, width)[hits, columns]
     return values.where(listed[hits] == rows, 0).sum(0)

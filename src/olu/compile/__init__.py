@@ -1,0 +1,1 @@
+"""From a learner and options to programs. Nothing here knows torch, or any device."""

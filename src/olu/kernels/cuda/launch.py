@@ -1,0 +1,67 @@
+"""Compile a program with Triton, which caches it on disk, and bind it to its tables."""
+
+import contextlib
+import functools
+import hashlib
+import linecache
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from olu.kernels.cuda.source import source
+from olu.kernels.functions import lower
+from olu.kernels.program import Program
+
+JOB_SIZE = 8192
+"""Coordinates in a job: few enough that a small model fills a GPU. A job is 48 bytes of table."""
+
+LANES = 1024
+
+
+def launch_options(program: Program, lanes: int) -> dict[str, Any]:
+    lanes = 1 if program.narrow else lanes
+    # A thread takes one 16-byte word of bfloat16, or two of float32. Without fusion a rule rounds
+    # alike in every kernel that it is part of.
+    return {"LANES": lanes, "num_warps": max(1, lanes // 256), "enable_fp_fusion": False}
+
+
+class Launch:
+    """A program bound to its tables, which are tensors on one device."""
+
+    def __init__(
+        self,
+        program: Program,
+        tables: Mapping[Any, torch.Tensor],
+        stride: int = 0,
+        lanes: int = 0,
+        keep: Any = None,
+    ) -> None:
+        self._keep = keep  # whatever owns the memory that the tables point to
+        lowered = lower(program)
+        self._kernel = compile_kernel(lowered)
+        self._arguments = (stride, *(tables[program.tables[at]] for at in lowered.tables))
+        self._options = launch_options(program, lanes or LANES)
+
+    def __call__(self, jobs: torch.Tensor, work: int) -> None:
+        """Queue the jobs on their device's current stream."""
+        if count := jobs.shape[0]:
+            # Triton launches on the current device, wherever the tensors are.
+            with torch.cuda.device(jobs.device) if jobs.is_cuda else contextlib.nullcontext():
+                self._kernel[(count,)](jobs, *self._arguments, **self._options)
+
+
+@functools.cache
+def compile_kernel(program: Program) -> Any:
+    """The Triton function for a lowered program. Triton builds it at its first launch."""
+    text = source(program)
+    # Triton reads a kernel's source back through `inspect`, which looks in `linecache`.
+    filename = f"olu-kernel-{hashlib.sha256(text.encode()).hexdigest()[:32]}.py"
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    namespace: dict[str, Any] = {"__name__": __name__, "tl": tl}
+    exec(compile(text, filename, "exec"), namespace)
+    # Triton would otherwise build anew for each pattern of alignment among the tables.
+    arguments = list(range(2 + len(program.tables)))
+    return triton.jit(namespace["kernel"], do_not_specialize=arguments)

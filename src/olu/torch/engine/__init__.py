@@ -1,0 +1,1 @@
+"""Run the step: plan it, check the addresses that it writes through, and launch its kernels."""

@@ -1,0 +1,103 @@
+"""Tables and launches on a device, the same for every back end."""
+
+import functools
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from olu.kernels.program import Program
+
+CPU = torch.device("cpu")
+
+Launch = Callable[[Any, int], None]
+"""Takes a table of jobs, and about how many coordinates they visit."""
+
+
+def backend_for(device: torch.device) -> str:
+    """The name of the module in `olu.kernels` that serves a device."""
+    return device.type if device.type in ("cpu", "cuda") else "eager"
+
+
+class Table:
+    """Numbers that kernels read or write: `host` is for filling in, and `data` is what they see."""
+
+    def __init__(self, values: Any, device: "Device", dtype: type = np.int64) -> None:
+        self.host: np.ndarray = np.array(values, dtype)
+        self._device = device
+        self._mirror = torch.from_numpy(self.host)
+        self._remote = device.home.type != "cpu"
+        self.tensor = self._mirror
+        if self._remote:
+            self.tensor = torch.empty_like(self._mirror, device=device.home)
+        self.data: Any = self.tensor if device.backend == "cuda" else self.host
+        self._pushed = b""
+        self._captured: list[torch.Tensor] = []
+        self.push()
+
+    def push(self) -> None:
+        """Make `data` follow `host`, without waiting for the device."""
+        if not self._remote:
+            return
+        capturing = torch.cuda.is_current_stream_capturing()
+        if not (capturing or self._captured) and self._pushed == self.host.tobytes():
+            return
+        # A fresh pinned copy each time, as the device may not have read the last one yet.
+        self._pushed, pinned = self.host.tobytes(), self._mirror.pin_memory()
+        self.tensor.copy_(pinned, non_blocking=True)
+        if capturing:  # each replay of the graph copies from it again
+            self._captured.append(pinned)
+
+    def row(self, at: int, dtype: str) -> Any:
+        """The memory of one row of `data`, read as another dtype."""
+        row = self.data[at]
+        return row.view(getattr(torch, dtype) if isinstance(row, torch.Tensor) else dtype)
+
+    def column(self, positions: Any) -> "Column":
+        """The given elements of `data`, as an array of each tensor."""
+        addresses = self.tensor.data_ptr() + np.asarray(positions, np.int64) * self.host.itemsize
+        return Column(addresses, self._device, owner=self)
+
+
+class Column:
+    """One array across the tensors of a batch, as the table of its addresses."""
+
+    def __init__(self, addresses: Any, device: "Device", owner: Table | None = None) -> None:
+        self.table, self.owner = Table(addresses, device), owner
+        self.tensors: Sequence[Any] = ()  # during a launch, for the eager back end
+
+
+class Device:
+    """A torch device and its back end. Tables and per-tensor state live at its `home`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.backend = backend_for(device)
+        self.home = CPU if self.backend == "eager" else device
+        self.job_size: int = _module(self.backend).JOB_SIZE
+
+    def floats(self, *shape: int) -> Table:
+        return Table(np.zeros(shape), self, np.float64)
+
+    def place(self, jobs: np.ndarray) -> Any:
+        """A table of jobs as the back end takes it."""
+        return Table(jobs, self).data if self.backend == "cuda" else jobs
+
+    def bind(self, program: Program, inputs: Mapping[Any, Any], **options: int) -> Launch:
+        """`inputs` has a `Column` for each array, and the `data` for each scalar or reduction."""
+        inputs = {name: inputs[name] for name in program.tables}
+        # Heads and folds work on tables, which the eager back end has on the host.
+        on_tables = program.narrow or all(inputs[a.name].owner for a in program.arrays)
+        if self.backend == "eager" and not on_tables:
+            return _module("eager").Launch(program, inputs)
+        tables = {k: v.table.data if isinstance(v, Column) else v for k, v in inputs.items()}
+        if self.backend == "cuda":
+            return _module("cuda").Launch(program, tables, keep=inputs, **options)
+        return _module("cpu").Launch(program, tables, keep=inputs)
+
+
+@functools.cache
+def _module(backend: str) -> Any:
+    """Imported late: Numba takes a while, and Triton comes only with CUDA builds of torch."""
+    return importlib.import_module(f"olu.kernels.{backend}" + ".launch" * (backend != "eager"))

@@ -1,0 +1,151 @@
+"""What a step needs to know about its tensors, worked out once and kept while it holds."""
+
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from olu.compile.names import LR, SQUARES, Name
+from olu.compile.step import Measures
+from olu.torch import _compat, distributed
+from olu.torch.engine.batch import Batch, Member
+from olu.torch.engine.clipping import Clipping
+from olu.torch.engine.devices import Device, Table
+from olu.torch.engine.guards import gradient_of, is_sparse
+from olu.torch.engine.totals import Total
+from olu.torch.groups import Group, labelled
+from olu.torch.parameters import LocalParameter
+from olu.torch.state.adopt import adopt, step_of
+
+
+class Plan:
+    """Covers the parameters that have a state or a gradient. It gives the latter their state.
+
+    `sparse_batch` makes the batch of a parameter that has sparse gradients, or is lazy.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        groups: list[Group],
+        clipping: Clipping,
+        sparse_batch: Callable[..., Batch],
+        everyone: bool,
+    ) -> None:
+        self.groups, self._clipping = groups, clipping
+        self._kernels = [group.kernels for group in groups]
+        self._names = list({LR: None} | {name: None for group in groups for name in group.numbers})
+        self._numbers: dict[torch.device, Table] = {}
+        clips, state = any(group.clips for group in groups), optimizer.state
+
+        members, self.idle = [], []
+        for number, param, label in labelled(optimizer.param_groups):
+            if param.grad is not None or state.get(param) or (everyone and param.requires_grad):
+                members.append(Member(LocalParameter(param, label), groups[number], number))
+            else:
+                self.idle.append(param)
+            if clips and _compat.is_flattened(param):
+                raise ValueError(
+                    "max_grad_norm cannot see all shards under FullyShardedDataParallel. Use "
+                    "fully_shard, or that model's own clip_grad_norm_."
+                )
+        entries: dict[torch.Tensor, dict[str, Any]] = {}
+        self.batches = self._batches(members, state, entries, sparse_batch)
+        self._write_numbers(range(len(groups)))
+        self._norm = None
+        if clips and self.batches:
+            parts = [(batch, batch.step.norm) for batch in self.batches]
+            targets = list(clipping.tables.values())
+            self._norm = Total(SQUARES._replace(source="output"), parts, targets)
+
+        # Only now, when nothing can be refused any more. Other threads may be reading the entries.
+        for param, new in entries.items():
+            entry = state.setdefault(param, {})
+            entry.update(new)
+            for name in entry.keys() - new.keys():
+                del entry[name]
+
+    def refresh(self, param_groups: list[dict]) -> bool:
+        """Take up the groups' current values. False if they need another plan."""
+        pairs = enumerate(zip(self.groups, param_groups, strict=True))
+        if changed := [number for number, (group, values) in pairs if group.refresh(values)]:
+            if any(self.groups[number].kernels != self._kernels[number] for number in changed):
+                return False
+            self._write_numbers(changed)
+        return not self.idle or all(map(operator.is_, map(gradient_of, self.idle), _NONES))
+
+    def hold(self, state: Mapping[Any, Any], gradients: bool = True) -> bool:
+        """Check every tensor, and keep its memory until `release`. False if the plan is stale."""
+        return all([batch.hold(state, gradients) for batch in self.batches])  # noqa: C419 (faster)
+
+    def release(self) -> None:
+        for batch in self.batches:
+            batch.release()
+
+    def step(self, measures: Measures | None, loss_scale: Any, found_inf: Any) -> None:
+        sweeps = [(batch, batch.step.sweeps(measures)[-1]) for batch in self.batches]
+        for batch, sweep in sweeps:  # so that a failure to compile comes before any change
+            batch.launches(sweep)
+        if self._norm:
+            for batch in self.batches:
+                batch.run(batch.step.norm)
+            self._norm()
+        self._clipping.decide(self._norm is not None, loss_scale, found_inf)
+        for batch, sweep in sweeps:
+            batch.apply(sweep)
+
+    def _batches(
+        self, members: Sequence[Member], state: Mapping, entries: dict, sparse_batch: Callable
+    ) -> list[Batch]:
+        """Also fills `entries` with each parameter's complete state."""
+        devices = {where: Device(where) for where in {m.param.weight.device for m in members}}
+        waves, alike = _waves([member.param for member in members]), defaultdict(list)
+        for member in members:
+            local, param = member.param, member.param.param
+            device, stored = devices[local.weight.device], state.get(param, {})
+            step = step_of(local, stored, member.group)
+            entries[param] = adopt(local, stored, step, member.group, device.home)
+            is_plain = local.weight is param and param.is_contiguous() and local.size > 0
+            local.rows = is_plain and device.backend != "eager"
+            alone = is_sparse(param.grad, local) or (local.rows and hasattr(param, "lazy_history"))
+            cut = distributed.is_sharded(param), distributed.peers(param)
+            alike[waves[local], device, step, local if alone else None, cut].append(member)
+        batches = []
+        for key in sorted(alike, key=operator.itemgetter(0)):
+            (_, device, step, by_rows, _), some = key, alike[key]
+            shared = self._numbers_on(device) | self._clipping.columns(device, len(some))
+            own = [entries[member.param.param] for member in some]
+            batches.append((sparse_batch if by_rows else Batch)(device, step, some, own, shared))
+        return batches
+
+    def _numbers_on(self, device: Device) -> dict[Name, Any]:
+        """A row for each number, with its value in each group."""
+        if device.home not in self._numbers:
+            self._numbers[device.home] = device.floats(len(self._names), len(self.groups))
+        return dict(zip(self._names, self._numbers[device.home].data, strict=True))
+
+    def _write_numbers(self, changed: Sequence[int]) -> None:
+        for table in self._numbers.values():
+            for number in changed:
+                table.host[:, number] = list(map(self.groups[number].numbers.get, self._names))
+            table.push()
+            for number in changed:
+                if (lr := self.groups[number].device_lr) is not None:
+                    table.tensor[0, number].copy_(lr.detach().reshape(()))
+
+
+_NONES = itertools.repeat(None)
+
+
+def _waves(params: Sequence[LocalParameter]) -> dict[LocalParameter, int]:
+    """Parameters that share memory go in different waves, so that no two threads write to it."""
+    waves: dict[LocalParameter, int] = {}
+    wave = reach = 0
+    for param in sorted(params, key=operator.attrgetter("extent")):
+        start, end = param.extent
+        wave = waves[param] = wave + 1 if start < min(reach, end) else wave * (start < reach)
+        reach = max(reach, end)
+    return waves

@@ -1,0 +1,161 @@
+"""A parameter as kernels see it: dense, real memory on this rank."""
+
+import ctypes
+import functools
+import math
+import mmap
+
+import torch
+
+from olu.torch import _compat, distributed
+
+_DTYPES = {
+    torch.float64: "float64",
+    torch.float32: "float32",
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+}
+_HUGE = 4 * 2**20  # bytes, so that at least one aligned huge page fits
+
+
+class LocalParameter:
+    """One parameter. Its gradient and its state are laid out like `weight`, element for element."""
+
+    def __init__(self, param: torch.Tensor, label: str) -> None:
+        self.param, self.label = param, label
+        self.local = local = distributed.local(param)
+        if local.layout is not torch.strided or local.is_nested:
+            raise TypeError(f"{label} has layout {local.layout}, and only dense weights can train")
+        if type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(f"{label} is a {type(local).__name__}, whose memory olu cannot reach")
+        self.dtype = dtype_name(local, label)
+        require_storage(local, label)
+        # A slice with gaps, or a lazily conjugated view, is stepped in a dense copy.
+        self.staged = not is_plain(local)
+        if self.staged and any(
+            n > 1 and s == 0 for n, s in zip(local.shape, local.stride(), strict=True)
+        ):
+            raise ValueError(f"{label} is an expanded view, whose elements share memory. Clone it.")
+        self.dense = local
+        if self.staged:
+            self.dense = torch.empty(local.shape, dtype=local.dtype, device=local.device)
+        self.weight = real(self.dense)
+        self.size = self.weight.numel()
+        self.shape = (*param.shape, *self.weight.shape[param.ndim :])  # over all ranks
+        self.rows = False  # whether it can take sparse gradients as they are: the plan decides
+
+    def new(self, dtype: torch.dtype) -> torch.Tensor:
+        """Room for one value a coordinate."""
+        weight = self.weight
+        room = torch.empty_strided(weight.shape, weight.stride(), dtype=dtype, device=weight.device)
+        return _with_huge_pages(room)
+
+    def clone(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy of a state."""
+        if tensor.nbytes < _HUGE or distributed.is_sharded(tensor):
+            return tensor.detach().clone()
+        return _with_huge_pages(torch.empty_like(tensor)).copy_(tensor.detach())
+
+    def fits(self, tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+        """Whether a kernel can use a tensor as it is."""
+        weight = self.weight
+        if (tensor.dtype, tensor.device, tensor.layout) != (dtype, weight.device, torch.strided):
+            return False
+        if tensor.shape != weight.shape or type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
+            return False
+        axes = zip(tensor.shape, tensor.stride(), weight.stride(), strict=True)
+        same = tensor.stride() == weight.stride() or all(n < 2 or a == b for n, a, b in axes)
+        return same and not tensor.is_neg() and not _compat.is_zero_tensor(tensor)
+
+    def conform(self, tensor: torch.Tensor, dtype: torch.dtype, what: str) -> torch.Tensor:
+        """This rank's part of a gradient or a state, copied only if it does not fit."""
+        if not isinstance(tensor, torch.Tensor):
+            raise ValueError(f"the {what} of {self.label} must be a tensor, not {tensor!r:.40}")
+        if tuple(tensor.shape) not in (self.shape, tuple(self.param.shape)) or (
+            tensor.ndim + tensor.is_complex() != len(self.shape)
+        ):
+            raise ValueError(
+                f"the {what} of {self.label} has shape {tuple(tensor.shape)}, not {self.shape}"
+            )
+        part = real(distributed.local_like(tensor, self.param).resolve_conj())
+        if part.layout is not torch.strided:
+            part = part.to_dense()
+        require_storage(part, f"the {what} of {self.label}")
+        return part if self.fits(part, dtype) else self.new(dtype).copy_(part.detach())
+
+    def wrap(self, part: torch.Tensor, shape: tuple[int, ...] | None = None) -> torch.Tensor:
+        """A state as the user sees it: sharded like the parameter."""
+        return distributed.wrap_like(part, self.param, self.shape if shape is None else shape)
+
+    def like_param(self, part: torch.Tensor) -> torch.Tensor:
+        """The same, but complex where the parameter is."""
+        whole = torch.view_as_complex(part) if self.param.is_complex() else part
+        return self.wrap(whole, tuple(self.param.shape))
+
+    @functools.cached_property
+    def extent(self) -> tuple[int, int]:
+        """The addresses that the parameter's memory lies between."""
+        start = self.local.data_ptr()
+        return start, start + _span(self.local) * self.local.element_size()
+
+
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+def home_of(param: LocalParameter) -> torch.device:
+    """Where its per-tensor numbers live. They are float64, which some devices lack."""
+    return param.weight.device if param.weight.is_cuda else torch.device("cpu")
+
+
+def real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex number is a pair of real ones."""
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
+
+
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense tensor's elements in memory order, as a view."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,))
+
+
+def dtype_name(tensor: torch.Tensor, label: str) -> str:
+    dtype = tensor.dtype.to_real()
+    if dtype not in _DTYPES:
+        raise TypeError(f"{label} is {tensor.dtype}; olu trains {', '.join(_DTYPES.values())}")
+    return _DTYPES[dtype]
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the elements, as they are, fill one run of memory in some order of the axes."""
+    if tensor.is_conj() or tensor.is_neg():
+        return False
+    if tensor.is_contiguous():
+        return True
+    axes = sorted((s, n) for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
+    return all(s == math.prod(n for _, n in axes[:at]) for at, (s, _) in enumerate(axes))
+
+
+def require_storage(tensor: torch.Tensor, label: str) -> None:
+    if not tensor.numel() or type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
+        return
+    needed = (int(tensor.storage_offset()) + _span(tensor)) * tensor.element_size()
+    if tensor.untyped_storage().nbytes() < needed:
+        raise RuntimeError(f"the memory of {label} has been freed or shrunk")
+
+
+def _with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """Ask Linux for them under new state, as NumPy does for its arrays and torch does not.
+
+    They are quicker to fill, and scattered rows in them miss the address cache far less often.
+    """
+    if tensor.is_cpu and tensor.nbytes >= _HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(tensor.data_ptr() + skip), tensor.nbytes - skip
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """Elements from the first to the last, gaps included."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))

@@ -1,0 +1,42 @@
+"""A sparse gradient as distinct rows."""
+
+import math
+
+import numpy as np
+import torch
+
+from olu.torch import _compat
+from olu.torch.sparse.rows import add_rows, number_rows
+
+
+def coalesce(
+    gradient: torch.Tensor, dtype: torch.dtype, unit: int, zeros: int, label: str
+) -> tuple[np.ndarray, int, torch.Tensor]:
+    """A COO gradient's distinct rows, their width, and their sums followed by `zeros` zeros.
+
+    The width is a multiple of `unit`. Where the gradient's is not, rows are runs of `unit`.
+    """
+    listed, values = (part(gradient) for part in _compat.sparse_parts)
+    leading, indices = gradient.shape[: gradient.sparse_dim()], listed.numpy(force=True)
+    if indices.size and (indices.min() < 0 or (indices.max(axis=1) >= leading).any()):
+        raise IndexError(f"the sparse gradient of {label} has an index out of range")
+    ids = indices[0] if len(leading) == 1 else np.ravel_multi_index(tuple(indices), leading)
+    width = math.prod(gradient.shape[len(leading) :])
+    values = values.detach().to(dtype).reshape(len(ids), width).contiguous()
+
+    rows, places = number_rows(np.ascontiguousarray(ids))
+    sums = values.new_empty(len(rows) * width + zeros)
+    by_row, after = sums[: len(rows) * width].view(-1, width), sums[len(rows) * width :]
+    after.zero_()
+    if values.is_cpu:
+        add_rows(values.numpy(), places, by_row.numpy())
+    else:  # unlike `index_add_`, this adds in the same order every time
+        by_row.zero_().index_put_((torch.from_numpy(places),), values, accumulate=True)
+    if width % unit == 0:
+        return rows, width, sums
+
+    positions = (rows[:, None] * width + np.arange(width)).reshape(-1)
+    runs, places = number_rows(positions // unit)
+    regrouped = sums.new_zeros(len(runs) * unit + zeros)
+    regrouped[torch.from_numpy(places * unit + positions % unit)] = by_row.reshape(-1)
+    return runs, unit, regrouped

@@ -1,0 +1,1 @@
+"""Make, convert, save and load the state of parameters."""
