@@ -24,35 +24,54 @@ def describe(learner: Learner) -> tuple[Hashable, dict[str, float]]:
     Kernels read the floats at run time, so learners of one kind share them.
     """
     floats: dict[str, float] = {}
-
-    def note(name: str, value: float) -> type:
-        floats[name] = value
-        return float
-
-    return _frozen(substitute(learner, note)), floats
+    return _mapped(learner, "", floats.__setitem__, _as_key), floats
 
 
-def substitute(learner: Learner, replace: Callable[[str, float], Value], prefix: str = "") -> Any:
+def substitute(learner: Learner, replace: Callable[[str, float], Value]) -> Any:
     """A copy with each float replaced, made without running the constructor's checks."""
-    learner_type: type = type(learner)
-    attributes, floats = _attributes(learner), _float_fields(learner_type)
+    return _mapped(learner, "", replace, _as_learner)
+
+
+def _mapped(learner: Learner, prefix: str, replace: Callable, build: Callable) -> Any:
+    """Its fields, and whatever `__post_init__` derived from them, which must not be compiled in."""
+    if not isinstance(learner, Learner):
+        settings(learner)
+    floats = _float_fields(type(learner))
 
     def visit(value: Any, name: str, is_float: bool) -> Any:
-        if type(value) is float or getattr(value, "weak", None) is True:  # or traced already
+        if type(value) is float:
             return replace(name, value)
-        if isinstance(value, Learner):
-            return substitute(value, replace, f"{name}_")
         if isinstance(value, tuple | list):
-            return _like(value, [visit(v, f"{name}_{i}", is_float) for i, v in enumerate(value)])
+            items = [visit(v, f"{name}_{i}", is_float) for i, v in enumerate(value)]
+            return tuple(items) if type(value) is tuple else _like(value, items)
+        if value is None or isinstance(value, bool | str):
+            return value if build is _as_learner else repr(value)
+        if isinstance(value, Learner):
+            return _mapped(value, f"{name}_", replace, build)
         if getattr(value, "shape", None) == ():
             return visit(value.item(), name, is_float)
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        # `clip=1` means 1.0, and must not get a kernel of its own.
-        return replace(name, float(value)) if is_number and is_float else value
+        if is_float and isinstance(value, numbers.Real):  # `clip=1` must not get its own kernel
+            return replace(name, float(value))
+        if type(value).__hash__ is None:
+            raise TypeError(
+                f"a hyperparameter must be a number, a tuple, a string or None, not {value!r:.60}"
+            )
+        return value
 
+    attributes = vars(learner)
+    if hasattr(learner, "__slots__"):
+        attributes = settings(learner) | attributes
+    return build(learner, {k: visit(v, prefix + k, k in floats) for k, v in attributes.items()})
+
+
+def _as_key(learner: Learner, attributes: dict[str, Any]) -> Hashable:
+    return type(learner), *attributes.items()
+
+
+def _as_learner(learner: Learner, attributes: dict[str, Any]) -> Learner:
     clone = object.__new__(type(learner))
     for name, value in attributes.items():
-        object.__setattr__(clone, name, visit(value, prefix + name, name in floats))
+        object.__setattr__(clone, name, value)
     return clone
 
 
@@ -85,11 +104,6 @@ def _like(model: tuple | list, items: list[Any]) -> tuple:
     return type(model)(*items) if hasattr(model, "_fields") else tuple(items)  # type: ignore[return-value]
 
 
-def _attributes(learner: Learner) -> dict[str, Any]:
-    """Fields, and whatever `__post_init__` derived from them: that must not be compiled in."""
-    return settings(learner) | vars(learner)
-
-
 @functools.cache
 def _fields(learner_type: type) -> tuple[dataclasses.Field, ...]:
     return dataclasses.fields(learner_type) if dataclasses.is_dataclass(learner_type) else ()
@@ -98,15 +112,3 @@ def _fields(learner_type: type) -> tuple[dataclasses.Field, ...]:
 @functools.cache
 def _float_fields(learner_type: type) -> frozenset[str]:
     return frozenset(field.name for field in _fields(learner_type) if "float" in str(field.type))
-
-
-def _frozen(value: Any) -> Any:
-    if isinstance(value, Learner):
-        return type(value), tuple(vars(value)), _frozen(tuple(vars(value).values()))
-    if isinstance(value, tuple):
-        return tuple(map(_frozen, value))
-    if type(value).__hash__ is None:
-        raise TypeError(
-            f"a hyperparameter must be a number, a tuple, a string or None, not {value!r:.60}"
-        )
-    return value

@@ -19,6 +19,7 @@ uncompiled = torch._disable_dynamo  # the public `torch.compiler.disable` takes 
 plain_tensors = torch._C.DisableTorchFunctionSubclass
 no_inference_mode = functools.partial(torch._C._InferenceMode, False)
 no_autocast = torch._C._DisableAutocast
+increment_version = torch._C._increment_version  # the public one only adds a Python call
 is_zero_tensor = torch.Tensor._is_zerotensor
 sparse_parts = torch.Tensor._indices, torch.Tensor._values  # the public ones need it coalesced
 guard_holds = TensorGuards.check

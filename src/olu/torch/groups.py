@@ -23,7 +23,7 @@ NOTE = "olu"
 
 _OPTIONS = tuple(options.FIELDS)  # `lr` is the first
 _OTHERS, _FIELDS = slice(1, len(_OPTIONS)), slice(len(_OPTIONS), None)
-_IMMUTABLE = (float, int, bool, str, type(None))
+_IMMUTABLE = frozenset([float, int, bool, str, type(None)])
 
 
 class Learners:
@@ -83,21 +83,18 @@ class Group:
     options: options.Options  # with every float 0: those are in `numbers`
     rule: Rule
     clips: bool
+    kernels: Hashable  # what in the group selects its kernels. Its floats never do.
     device_lr: torch.Tensor | None  # an lr that the host must not wait for
 
     def __init__(self, learners: Learners, group: Mapping[str, Any]) -> None:
         self.learners, self._first = learners, learners.by_name[group[NOTE]["learner"]]
         self._fields = tuple(learner_defaults(self._first))
+        self._others = fields.settings(self._first)
         self._read = operator.itemgetter(*_OPTIONS, *self._fields)
         self._seen: tuple = ()  # empty if some value could change without being replaced
         self._kind: Hashable = None
         self.numbers: dict[Name, float] = {}  # what the kernels read at run time
         self.refresh(group)
-
-    @property
-    def kernels(self) -> Hashable:
-        """What in the group selects its kernels. Its floats never do."""
-        return self.rule, self.options, self.clips
 
     @property
     def stored_form(self) -> Learner:
@@ -134,7 +131,7 @@ class Group:
         """True if the values cannot change in place."""
         if not (lasting := _is_immutable(values)):
             values = tuple(map(plain, self._fields, values))
-        self.learner = _with(self._first, dict(zip(self._fields, values, strict=True)))
+        self.learner = _with(self._first, zip(self._fields, values, strict=True), self._others)
         self._kind, self.settings = fields.describe(self.learner)
         for name, value in self.settings.items():
             self.numbers[("setting", name)] = value  # type: ignore[index]  # a Name, but quicker
@@ -158,6 +155,7 @@ class Group:
         stored = self.stored_form
         kind = self._kind if stored is self.learner else fields.describe(stored)[0]
         self.rule = self.learners.rule(stored, kind, self._first)
+        self.kernels = self.rule, self.options, self.clips
 
 
 def labelled(param_groups: Sequence[Mapping[str, Any]]) -> Iterator[tuple[int, torch.Tensor, str]]:
@@ -212,13 +210,16 @@ def plain(name: str, value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
-def _with(learner: Learner, values: Mapping[str, Any]) -> Learner:
-    """A copy with these fields, which its constructor checks."""
+def _with(learner: Learner, changes: Any, settings: dict[str, Any] | None = None) -> Learner:
+    """A copy with some fields changed, which its constructor checks."""
+    (values := dict(settings or fields.settings(learner))).update(changes)
     try:
-        return dataclasses.replace(learner, **values) if values else learner  # type: ignore[type-var]
+        return type(learner)(**values) if values else learner
     except TypeError as error:
         raise TypeError(f"{type(learner).__name__} cannot take {values}: {error}") from error
 
 
 def _is_immutable(value: Any) -> bool:
-    return all(map(_is_immutable, value)) if type(value) is tuple else type(value) in _IMMUTABLE
+    if type(value) is not tuple:
+        return type(value) in _IMMUTABLE
+    return _IMMUTABLE.issuperset(map(type, value)) or all(map(_is_immutable, value))

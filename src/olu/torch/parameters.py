@@ -4,6 +4,8 @@ import ctypes
 import functools
 import math
 import mmap
+from collections import defaultdict
+from typing import Any
 
 import torch
 
@@ -15,14 +17,44 @@ _DTYPES = {
     torch.float16: "float16",
     torch.bfloat16: "bfloat16",
 }
-_HUGE = 4 * 2**20  # bytes, so that at least one aligned huge page fits
+
+
+class Allocator:
+    """Makes the tensors of a state so that a step reaches them quickly.
+
+    A step checks every tensor's header. Made `ahead` at a time, those lie together and not each
+    on a page of its own. Large data gets Linux's huge pages, as NumPy's does and torch's does not.
+    """
+
+    def __init__(self, ahead: int) -> None:
+        self._ahead, self._headers = min(ahead, 256), defaultdict[Any, list](list)
+
+    def empty(self, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """With the shape, the device and the strides of a dense tensor."""
+        if not (headers := self._headers[dtype, like.device]):
+            headers += (torch.empty(0, dtype=dtype, device=like.device) for _ in range(self._ahead))
+        tensor = headers.pop().resize_(like.numel()).as_strided_(like.shape, like.stride())
+        if tensor.is_cpu and tensor.nbytes >= 4 * 2**20 and hasattr(mmap, "MADV_HUGEPAGE"):
+            skip = -tensor.data_ptr() % mmap.PAGESIZE
+            start, size = ctypes.c_void_p(tensor.data_ptr() + skip), tensor.nbytes - skip
+            ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        return tensor
+
+    def clone(self, tensor: torch.Tensor) -> torch.Tensor:
+        if (
+            distributed.is_sharded(tensor)
+            or tensor.layout is not torch.strided
+            or not is_plain(tensor)
+        ):
+            return tensor.clone()
+        return self.empty(tensor, tensor.dtype).copy_(tensor)
 
 
 class LocalParameter:
     """One parameter. Its gradient and its state are laid out like `weight`, element for element."""
 
-    def __init__(self, param: torch.Tensor, label: str) -> None:
-        self.param, self.label = param, label
+    def __init__(self, param: torch.Tensor, label: str, allocator: Allocator | None = None) -> None:
+        self.param, self.label, self.allocator = param, label, allocator or Allocator(1)
         self.local = local = distributed.local(param)
         if local.layout is not torch.strided or local.is_nested:
             raise TypeError(f"{label} has layout {local.layout}, and only dense weights can train")
@@ -46,15 +78,7 @@ class LocalParameter:
 
     def new(self, dtype: torch.dtype) -> torch.Tensor:
         """Room for one value a coordinate."""
-        weight = self.weight
-        room = torch.empty_strided(weight.shape, weight.stride(), dtype=dtype, device=weight.device)
-        return _with_huge_pages(room)
-
-    def clone(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy of a state."""
-        if tensor.nbytes < _HUGE or distributed.is_sharded(tensor):
-            return tensor.detach().clone()
-        return _with_huge_pages(torch.empty_like(tensor)).copy_(tensor.detach())
+        return self.allocator.empty(self.weight, dtype)
 
     def fits(self, tensor: torch.Tensor, dtype: torch.dtype) -> bool:
         """Whether a kernel can use a tensor as it is."""
@@ -63,9 +87,12 @@ class LocalParameter:
             return False
         if tensor.shape != weight.shape or type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
             return False
-        axes = zip(tensor.shape, tensor.stride(), weight.stride(), strict=True)
-        same = tensor.stride() == weight.stride() or all(n < 2 or a == b for n, a, b in axes)
-        return same and not tensor.is_neg() and not _compat.is_zero_tensor(tensor)
+        if tensor.stride() != weight.stride():
+            axes = zip(tensor.shape, tensor.stride(), weight.stride(), strict=True)
+            if not all(n < 2 or a == b for n, a, b in axes):
+                return False
+        is_virtual = tensor.is_neg() or _compat.is_zero_tensor(tensor)
+        return not is_virtual and _has_storage(tensor, self.size)
 
     def conform(self, tensor: torch.Tensor, dtype: torch.dtype, what: str) -> torch.Tensor:
         """This rank's part of a gradient or a state, copied only if it does not fit."""
@@ -137,21 +164,13 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def require_storage(tensor: torch.Tensor, label: str) -> None:
     if not tensor.numel() or type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
         return
-    needed = (int(tensor.storage_offset()) + _span(tensor)) * tensor.element_size()
-    if tensor.untyped_storage().nbytes() < needed:
+    if not _has_storage(tensor, _span(tensor)):
         raise RuntimeError(f"the memory of {label} has been freed or shrunk")
 
 
-def _with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """Ask Linux for them under new state, as NumPy does for its arrays and torch does not.
-
-    They are quicker to fill, and scattered rows in them miss the address cache far less often.
-    """
-    if tensor.is_cpu and tensor.nbytes >= _HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skip = -tensor.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(tensor.data_ptr() + skip), tensor.nbytes - skip
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    return tensor
+def _has_storage(tensor: torch.Tensor, span: int) -> bool:
+    needed = (int(tensor.storage_offset()) + span) * tensor.element_size()
+    return not span or tensor.untyped_storage().nbytes() >= needed
 
 
 def _span(tensor: torch.Tensor) -> int:

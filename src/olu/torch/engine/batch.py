@@ -1,6 +1,5 @@
 """Parameters that share a device and a step, and so its launches."""
 
-import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from olu.compile.names import GRADIENT, OFFSET, PRESENT, WEIGHT, Name
 from olu.compile.schedule import Sweep
 from olu.compile.step import Step
 from olu.kernels.program import split_jobs
-from olu.torch import distributed
+from olu.torch import _compat, distributed
 from olu.torch.engine.devices import Column, Device, Launch, Table
 from olu.torch.engine.guards import Gradients, Guard, address_of, gradient_of
 from olu.torch.engine.launches import Jobs, Tables
@@ -44,17 +43,19 @@ class Batch:
         self._sharded = distributed.is_sharded(self.params[0])
         self._staged = [param for param in self.locals if param.staged]
         self._getters = [operator.itemgetter(name) for name in step.words]
-        self._gradients = Gradients(self.locals, getattr(torch, step.gradient_dtype))
+        self._is_eager = device.backend == "eager"
         self._bound: dict[int, list[tuple[Launch, Jobs]]] = {}
         self._held: Any = None
         self._moved: Sequence[torch.Tensor] = ()
 
         count, everyone = len(members), np.arange(len(members))
-        self._guard, self._lengths = Guard(self._tensors(entries)), list(map(len, entries))
-        addresses = np.reshape(self._guard.addresses, (-1, count))
+        self._guards, self._lengths = list[Guard](), list(map(len, entries))
+        for column in self._columns(entries):
+            self._guards.append(Guard(column, self._guards))
+        self._gradients = Gradients(self.locals, getattr(torch, step.gradient_dtype), self._guards)
         self._words = {
-            Name("state", name): Column(row, device)
-            for name, row in zip(step.words, addresses[1:], strict=True)
+            Name("state", name): Column(guard.addresses, device)
+            for name, guard in zip(step.words, self._guards[1:], strict=True)
         }
         self.gradients = Column(np.zeros(count), device)
         offsets = [distributed.offset(param) * (1 + param.is_complex()) for param in self.params]
@@ -69,45 +70,44 @@ class Batch:
         groups = [member.number for member in members]
         self.tables = Tables(device, {**shared, **inputs, **self._words}, groups, jobs)
 
-    @property
-    def _is_eager(self) -> bool:
-        return self.device.backend == "eager"
-
-    def _tensors(self, entries: Sequence[Any]) -> list[torch.Tensor]:
+    def _columns(self, entries: Sequence[Any]) -> list[list[torch.Tensor]]:
         """The weights, then each word of the state."""
-        tensors = list(self.params)
-        for get in self._getters:
-            tensors += map(get, entries)
-        return list(map(distributed.local, tensors)) if self._sharded else tensors
+        columns = [self.params, *[list(map(get, entries)) for get in self._getters]]
+        return [list(map(distributed.local, c)) for c in columns] if self._sharded else columns
 
     def hold(self, state: Mapping[Any, Any], gradients: bool = True) -> bool:
         """Check every tensor, and keep its memory until `release`. False if the plan is stale."""
         try:
             entries: list[Any] = list(map(state.get, self.params))
-            self._held = self._guard.hold(tensors := self._tensors(entries))
+            self._held = list(map(Guard.hold, self._guards, columns := self._columns(entries)))
         except (KeyError, TypeError, RuntimeError):  # a word is gone, or is no dense tensor
             return False
-        if self._held is None or list(map(len, entries)) != self._lengths:
+        if None in self._held or list(map(len, entries)) != self._lengths:
             return False
         if self._is_eager:
-            for at, column in enumerate(self._words.values(), 1):
-                column.tensors = list(map(real, tensors[at * len(entries) :][: len(entries)]))
+            for column, tensors in zip(self._words.values(), columns[1:], strict=True):
+                column.tensors = list(map(real, tensors))
         self._moved = self.params
-        return not gradients or self._hold_gradients()
+        if gradients and (held := self._gradients.hold(list(map(gradient_of, self.params)))):
+            self.point_at(*held)
+            return True
+        return not gradients
 
-    def _hold_gradients(self) -> bool:
-        if (held := self._gradients.hold(list(map(gradient_of, self.params)))) is None:
-            return False
-        self.point_at(*held)
-        return True
-
-    def point_at(self, gradients: list, storages: list, addresses: list[int]) -> None:
-        self._held += storages
-        self._moved = list(itertools.compress(self.params, addresses))
+    def point_at(
+        self, gradients: list, storages: list, addresses: list[int], places: list[int] | None
+    ) -> None:
+        """`places` says whose gradients these are, if any is missing."""
+        self._held.append(storages)
+        table = self.gradients.table
+        if places is None:
+            table.host[:] = addresses
+        else:
+            table.host[:], table.host[places] = 0, addresses
+            self._moved = list(map(self.params.__getitem__, places))
+        table.push()
         if self._is_eager:
-            self.gradients.tensors = [g if g is None else real(g) for g in gradients]
-        self.gradients.table.host[:] = addresses
-        self.gradients.table.push()
+            places = list(range(len(gradients))) if places is None else places
+            self.gradients.tensors = dict(zip(places, map(real, gradients), strict=True))
 
     def release(self) -> None:
         self._held = None
@@ -132,6 +132,8 @@ class Batch:
         self.run(sweep)
         for param in self._staged:
             param.local.detach().copy_(param.dense)
-        moved = [*self._moved, *map(distributed.local, self._moved if self._sharded else ())]
+        moved = self._moved
+        if self._sharded:
+            moved = [*moved, *map(distributed.local, moved)]
         # Autograd must see that the weights changed, as with any other in-place operation.
-        torch.autograd.graph.increment_version(moved)
+        _compat.increment_version(moved)

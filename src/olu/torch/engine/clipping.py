@@ -39,6 +39,8 @@ class Clipping:
     def decide(self, has_norm: bool, loss_scale: Any, found_inf: Any) -> None:
         """Call it once `SQUARES` is known, and before the step's kernels."""
         scaled = loss_scale is not None or found_inf is not None
+        if not (has_norm or scaled or self._has_norm or self._scaled):
+            return
         for table in self.tables.values() if self._has_norm and not has_norm else ():
             table.tensor[0].fill_(0)
         for table in self.tables.values() if scaled or self._scaled else ():

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,7 @@ class Column:
 
     def __init__(self, addresses: Any, device: "Device", owner: Table | None = None) -> None:
         self.table, self.owner = Table(addresses, device), owner
-        self.tensors: Sequence[Any] = ()  # during a launch, for the eager back end
+        self.tensors: Any = ()  # during a launch, for the eager back end
 
 
 class Device:

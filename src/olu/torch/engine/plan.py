@@ -1,9 +1,9 @@
 """What a step needs to know about its tensors, worked out once and kept while it holds."""
 
-import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from olu.torch import _compat, distributed
 from olu.torch.engine.batch import Batch, Member
 from olu.torch.engine.clipping import Clipping
 from olu.torch.engine.devices import Device, Table
-from olu.torch.engine.guards import gradient_of, is_sparse
+from olu.torch.engine.guards import NONES, gradient_of, is_sparse
 from olu.torch.engine.totals import Total
 from olu.torch.groups import Group, labelled
-from olu.torch.parameters import LocalParameter
+from olu.torch.parameters import Allocator, LocalParameter
 from olu.torch.state.adopt import adopt, step_of
 
 
@@ -42,9 +42,11 @@ class Plan:
         clips, state = any(group.clips for group in groups), optimizer.state
 
         members, self.idle = [], []
+        allocator = Allocator(sum(len(group["params"]) for group in optimizer.param_groups))
         for number, param, label in labelled(optimizer.param_groups):
             if param.grad is not None or state.get(param) or (everyone and param.requires_grad):
-                members.append(Member(LocalParameter(param, label), groups[number], number))
+                local = LocalParameter(param, label, allocator)
+                members.append(Member(local, groups[number], number))
             else:
                 self.idle.append(param)
             if clips and _compat.is_flattened(param):
@@ -70,32 +72,35 @@ class Plan:
 
     def refresh(self, param_groups: list[dict]) -> bool:
         """Take up the groups' current values. False if they need another plan."""
-        pairs = enumerate(zip(self.groups, param_groups, strict=True))
-        if changed := [number for number, (group, values) in pairs if group.refresh(values)]:
-            if any(self.groups[number].kernels != self._kernels[number] for number in changed):
-                return False
+        if any(flags := list(map(Group.refresh, self.groups, param_groups))):
+            changed = list(compress(range(len(flags)), flags))
+            for number in changed:
+                if self.groups[number].kernels != self._kernels[number]:
+                    return False
             self._write_numbers(changed)
-        return not self.idle or all(map(operator.is_, map(gradient_of, self.idle), _NONES))
+        return not self.idle or all(map(operator.is_, map(gradient_of, self.idle), NONES))
 
     def hold(self, state: Mapping[Any, Any], gradients: bool = True) -> bool:
         """Check every tensor, and keep its memory until `release`. False if the plan is stale."""
-        return all([batch.hold(state, gradients) for batch in self.batches])  # noqa: C419 (faster)
+        for batch in self.batches:  # noqa: SIM110 (a generator would cost a tenth of a small step)
+            if not batch.hold(state, gradients):
+                return False
+        return True
 
     def release(self) -> None:
         for batch in self.batches:
             batch.release()
 
     def step(self, measures: Measures | None, loss_scale: Any, found_inf: Any) -> None:
-        sweeps = [(batch, batch.step.sweeps(measures)[-1]) for batch in self.batches]
-        for batch, sweep in sweeps:  # so that a failure to compile comes before any change
-            batch.launches(sweep)
+        for batch in self.batches[1:]:  # so that a failure to compile comes before any change
+            batch.launches(batch.step.sweeps(measures)[-1])
         if self._norm:
             for batch in self.batches:
                 batch.run(batch.step.norm)
             self._norm()
         self._clipping.decide(self._norm is not None, loss_scale, found_inf)
-        for batch, sweep in sweeps:
-            batch.apply(sweep)
+        for batch in self.batches:
+            batch.apply(batch.step.sweeps(measures)[-1])
 
     def _batches(
         self, members: Sequence[Member], state: Mapping, entries: dict, sparse_batch: Callable
@@ -135,9 +140,6 @@ class Plan:
             for number in changed:
                 if (lr := self.groups[number].device_lr) is not None:
                     table.tensor[0, number].copy_(lr.detach().reshape(()))
-
-
-_NONES = itertools.repeat(None)
 
 
 def _waves(params: Sequence[LocalParameter]) -> dict[LocalParameter, int]:

@@ -69,7 +69,7 @@ class SparseBatch(Batch):
             jobs = _with_gaps(jobs, local.size, size, zeros_at=len(rows) * width)
         self._use(jobs)
         sums = sums.to(getattr(torch, self.step.gradient_dtype))
-        self.point_at([sums], [storage_of(sums)], [address_of(sums)])
+        self.point_at([sums], [storage_of(sums)], [address_of(sums)], None)
         return True
 
     def release(self) -> None:

@@ -36,6 +36,10 @@ def adopt(
 
     It may be empty, or of another format, dtype, layout or device.
     """
+    if stored.keys() == step.words.keys() and all(
+        _is_ready(param, word, stored[name], home) for name, word in step.words.items()
+    ):
+        return dict(stored)
     # What a stage left behind would be out of date when that stage is switched on again.
     state = {name: value for name, value in stored.items() if name not in _switched_off(step)}
     if ("average" in state) != ("average_mass" in state):
@@ -77,13 +81,23 @@ def _initial_words(step: Step, fields: tuple[tuple[str, float], ...]) -> dict[st
     return {key(name): value for name, value in own.items()}
 
 
+def _is_ready(param: LocalParameter, word: Word, value: Any, home: torch.device) -> bool:
+    """The usual case, told quickly."""
+    if type(value) is not torch.Tensor or word.per > 1:
+        return False
+    if not word.per:
+        return (value.dtype, value.device, value.numel()) == (words.dtype_of(word), home, 1)
+    return param.weight is param.param and param.fits(value, words.dtype_of(word))
+
+
 def _number(param: LocalParameter, word: Word, value: Any, home: torch.device) -> torch.Tensor:
+    if _is_ready(param, word, value, home):
+        return value
     if not (value.numel() == 1 if torch.is_tensor(value) else isinstance(value, Real)):
         raise ValueError(f"the {word.name!r} of {param.label} must be one number")
-    dtype = words.dtype_of(word)
-    if type(value) is torch.Tensor and (value.dtype, value.device) == (dtype, home):
-        return value
-    return torch.full((), float(value), dtype=dtype, device=home)
+    return param.allocator.empty(torch.empty((), device=home), words.dtype_of(word)).fill_(
+        float(value)
+    )
 
 
 def _filled(param: LocalParameter, word: Word, value: float) -> torch.Tensor:

@@ -12,7 +12,7 @@ from olu.step.options import OURS
 from olu.step.update import has_own_output
 from olu.torch import _compat, distributed
 from olu.torch.groups import NOTE, Group, labelled, plain
-from olu.torch.parameters import LocalParameter, home_of
+from olu.torch.parameters import Allocator, LocalParameter, home_of
 from olu.torch.state import migration, words
 from olu.torch.state.adopt import adopt, step_of
 from olu.torch.state.convert import MOMENTS, take_moments
@@ -104,14 +104,15 @@ def read(saved: Mapping[str, Any], current: Sequence[Group], optimizer: Any) -> 
     parsed = [Group(old.learners, group) for old, group in zip(current, groups, strict=True)]
     notes = [group.get(NOTE) or {} for group in packed]
 
-    state = dict(saved["state"])
+    state, allocator = dict(saved["state"]), Allocator(len(saved["state"]))
     indices = [index for group in packed for index in group["params"]]
     for index, (number, param, label) in zip(indices, labelled(groups), strict=True):
         if stored := state.pop(index, None):
             if notes[number].get("version") == 1:
                 stored = migration.of_state(stored, parsed[number])
+            local = LocalParameter(param, label, allocator)
             strict = not notes[number] and "amsgrad" not in packed[number]
-            state[param] = _state(LocalParameter(param, label), stored, parsed[number], strict)
+            state[param] = _state(local, stored, parsed[number], strict)
     if any(note.get("eval") for note in notes) and not in_eval_mode(state):
         raise ValueError(
             "the checkpoint was taken in eval mode, but its training weights were not loaded. "
@@ -165,7 +166,7 @@ def _state(
     given = {_address(stored[name]) for name in tensors}
     for name, value in state.items():
         if isinstance(value, torch.Tensor) and _address(value) in given:
-            state[name] = param.clone(value)
+            state[name] = param.allocator.clone(value)
     return state
 
 
