@@ -1,4 +1,5 @@
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -12,7 +13,7 @@ import optax
 import pytest
 
 import olu
-from olu.optax import scale_by_learner, transform
+from olu.optax import as_format_1, migrate, scale_by_learner, transform
 
 EXPORTED = [getattr(olu.learners, name) for name in olu.learners.__all__]
 LEARNERS = [
@@ -100,7 +101,7 @@ def test_updates_keep_their_dtype_and_state_is_float32(dtype, x64):
         losses = jnp.array(LOSSES, dtype)
         got = updates_of(transform(olu.Adam(), 1.0), losses)
         state = scale_by_learner(olu.Adam()).init(losses[0])
-    assert got.dtype == dtype and state.per_coordinate["ratio,scale"].real.dtype == "float32"
+    assert got.dtype == dtype and state.per_coordinate["exp_avg"].dtype == "float32"
     expected = rounds_in_python(olu.Adam(), np.array(losses, float))
     np.testing.assert_allclose(np.array(got, float), expected, atol=0.005)
 
@@ -154,6 +155,45 @@ def test_optaxs_wrappers_vmap_and_grad():
     np.testing.assert_allclose(total(inner), total(optax.adam(0.1)), atol=1e-3)
 
 
+@pytest.mark.parametrize("learner", [olu.Adam(), olu.BetaFTRL(), olu.Adam(eps=0.0)], ids=repr)
+def test_the_state_may_be_cast_and_made_from_abstract_parameters(learner):
+    optimizer, losses = transform(learner, 1.0), jnp.array(LOSSES, jnp.float32)
+    abstract = jax.eval_shape(lambda: {"w": losses[0]})
+    state = jax.tree.map(jnp.zeros_like, jax.eval_shape(optimizer.init, abstract))
+    assert jax.tree.structure(state) == jax.tree.structure(optimizer.init(abstract))
+    for loss in losses[:6]:
+        update, state = optimizer.update({"w": loss}, state)
+        state = jax.tree.map(lambda x: x.astype("bfloat16") if x.ndim else x, state)
+    np.testing.assert_allclose(update["w"], rounds_in_python(learner, LOSSES[:6])[-1], atol=0.02)
+
+
+def test_inject_hyperparams_schedules_a_learners_floats():
+    def adam(learning_rate, b1, b2, eps):
+        return transform(olu.Adam((b1, b2), eps), learning_rate)
+
+    numbers = {"b1": lambda count: 0.5 + jnp.float64(count) / 75, "b2": 0.99, "eps": 0.01}
+    with jax.enable_x64():
+        ours, theirs = (
+            updates_of(optax.inject_hyperparams(make)(0.1, **numbers), jnp.array(LOSSES))
+            for make in (adam, optax.adam)
+        )
+    np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-12)
+
+
+def test_a_state_of_format_1_goes_on(format_1):
+    for learner, old, losses, expected in pickle.loads((format_1 / "optax.pickle").read_bytes()):
+        optimizer = transform(learner, 0.1)
+        fresh = optimizer.init({"w": losses[0]})
+        assert jax.tree.structure(migrate(learner, old)) == jax.tree.structure(fresh)
+        assert jax.eval_shape(lambda x: x, as_format_1(learner, fresh)) == jax.eval_shape(
+            lambda x: x, old
+        )
+        for state in (old, migrate(learner, old)):
+            for loss, update in zip(losses, expected, strict=True):
+                got, state = jax.jit(optimizer.update)({"w": loss}, state)
+                np.testing.assert_allclose(got["w"], update, rtol=1e-4, atol=1e-6)
+
+
 def run_python(source, **env):
     command = [sys.executable, "-c", textwrap.dedent(source)]
     return subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
@@ -176,7 +216,7 @@ def test_sharded_arrays_stay_sharded_and_exchange_nothing():
                 updates, after = step(sharded, state)
             assert "all-" not in step.as_text() and "collective" not in step.as_text()
             large = [x for x in jax.tree.leaves((updates, state, after)) if x.ndim]
-            assert [x.addressable_shards[0].data.shape for x in large] == [(4, 3)] * 3
+            assert [x.addressable_shards[0].data.shape for x in large] == [(4, 3)] * 5
             np.testing.assert_allclose(updates, theirs.update(grads, theirs.init(grads))[0], 1e-4)
     """
     done = run_python(source, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")

@@ -95,7 +95,7 @@ def divide(a: Value, b: Value) -> Value:
     >>> divide(1.0, 0.0)
     0.0
     """
-    if _library(a, b) is np:
+    if library_of(a, b) is np:
         with np.errstate(divide="ignore", invalid="ignore"):
             return where(b == 0, 0.0, _call("divide", a, b))
     return where(b == 0, 0.0, a / b)
@@ -108,13 +108,13 @@ def hypot(a: Value, b: Value) -> Value:
 
 def fma(a: Value, b: Value, c: Value) -> Value:
     """a * b + c. Kernels round it once, and fuse nothing else, so that their bits agree."""
-    library = _library(a, b, c)
+    library = library_of(a, b, c)
     return library.fma(a, b, c) if hasattr(library, "fma") else a * b + c
 
 
 def flush(x: Value) -> Value:
     """x, or 0 where it is subnormal: such numbers are imprecise, and slow on many CPUs."""
-    library = _library(x)
+    library = library_of(x)
     if hasattr(library, "flush"):
         return library.flush(x)
     smallest = float(library.finfo(getattr(x, "dtype", float)).tiny)
@@ -123,7 +123,7 @@ def flush(x: Value) -> Value:
 
 def cast(x: Value, dtype: str) -> Value:
     """Convert to a dtype such as "int32". Floats are cut towards zero. For storage formats."""
-    library = _library(x)
+    library = library_of(x)
     if library.__name__ == "torch":
         return x.to(getattr(library, dtype))
     return (np.asarray(x) if library is np else x).astype(dtype)
@@ -131,7 +131,7 @@ def cast(x: Value, dtype: str) -> Value:
 
 def bitcast(x: Value, dtype: str) -> Value:
     """Read the same bits as another dtype of the same width. For storage formats."""
-    return x.view(getattr(_library(x), dtype, dtype))
+    return x.view(getattr(library_of(x), dtype, dtype))
 
 
 BLOCK = 32
@@ -140,7 +140,7 @@ BLOCK = 32
 
 def block_max(x: Value) -> Value:
     """The maximum over each run of `BLOCK` coordinates, at each of them. For storage formats."""
-    library = _library(x)
+    library = library_of(x)
     if hasattr(library, "block_max"):
         return library.block_max(x)
     flat = x.reshape(-1)
@@ -149,7 +149,7 @@ def block_max(x: Value) -> Value:
     return library.tile(peaks[:, None], (1, BLOCK)).reshape(-1)[: len(flat)].reshape(x.shape)
 
 
-def _library(*values: Value) -> Any:
+def library_of(*values: Value) -> Any:
     """The module that computes on these values. It is loaded already, or they would not exist."""
     torch = sys.modules.get("torch")
     for value in values:
@@ -161,7 +161,7 @@ def _library(*values: Value) -> Any:
 
 
 def _call(name: str, *values: Value) -> Value:
-    library = _library(*values)
+    library = library_of(*values)
     if library.__name__ == "torch" and name != "where":
         like = next(value for value in values if isinstance(value, library.Tensor))
         values = tuple(v if isinstance(v, library.Tensor) else like.new_full((), v) for v in values)

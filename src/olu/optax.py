@@ -1,12 +1,15 @@
-"""Any learner as an Optax transformation. Its own code runs on JAX arrays, through `olu.ops`."""
+"""Any learner as an Optax transformation. Its traced rule runs on JAX arrays."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from olu import ops
+from olu.compile.names import GRADIENT, Name
 from olu.compile.rule import initial_state, trace
-from olu.learners import Learner
-from olu.learners.ftrl import in_ratio_form
+from olu.learners import Adam, Learner
+from olu.learners.base import is_traced
+from olu.learners.ftrl import DiscountedFTRL, in_ratio_form
 from olu.step import fields
 
 try:
@@ -20,7 +23,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-__all__ = ["LearnerState", "scale_by_learner", "transform"]
+__all__ = ["LearnerState", "as_format_1", "migrate", "scale_by_learner", "transform"]
 
 
 class LearnerState(NamedTuple):
@@ -28,7 +31,7 @@ class LearnerState(NamedTuple):
 
     rounds: jax.Array
     shared: dict[str, jax.Array]  # scalars that depend on no gradient
-    per_coordinate: dict[str, Any]  # trees like the parameters; "a,b" holds a + bj
+    per_coordinate: dict[str, Any]  # trees like the parameters
 
 
 def transform(
@@ -54,78 +57,126 @@ def scale_by_learner(learner: Learner) -> optax.GradientTransformation:
     >>> direction.update(jnp.array([2.0]), direction.init(jnp.zeros(1)))[0].tolist()
     [2.0]
     """
-    learner = in_ratio_form(learner)
-    initial = initial_state(learner)
-    start = fields.flatten(initial)
-    stored = trace(learner)
-    # Counters come from the integer count, because a float32 stops counting at 2^24.
-    shared_names = stored.per_tensor
-    pairs = [stored.per_coordinate[i : i + 2] for i in range(0, len(stored.per_coordinate), 2)]
-    keys = [",".join(pair) for pair in pairs]
+    learner = _stored_form(learner)
+    rule, start = trace(learner), fields.flatten(initial_state(learner))
+    settings = {Name("setting", name): value for name, value in fields.describe(learner)[1].items()}
 
     def init(params: optax.Params) -> LearnerState:
-        def filled(pair: tuple[str, ...]) -> Any:
-            return jax.tree.map(lambda p: _pack(start, pair, _widen(p)), params)
+        def filled(name: str) -> Any:
+            return jax.tree.map(lambda param: _full_like(param, start[name]), params)
 
-        return LearnerState(
-            jnp.zeros((), jnp.int32),
-            {name: jnp.array(start[name], float) for name in shared_names},
-            {key: filled(pair) for key, pair in zip(keys, pairs, strict=True)},
-        )
+        shared = {name: jnp.array(start[name], float) for name in rule.per_tensor}
+        per_coordinate = {name: filled(name) for name in rule.per_coordinate}
+        return LearnerState(jnp.zeros((), jnp.int32), shared, per_coordinate)
 
     def update(
         updates: optax.Updates, state: LearnerState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, LearnerState]:
-        scalars = start | state.shared | dict.fromkeys(stored.counters, state.rounds)
-
-        def observe(loss: jax.Array, arrays: dict[str, jax.Array]) -> Any:
-            values = {name: jnp.asarray(x, loss.dtype) for name, x in (scalars | arrays).items()}
-            return learner.observe(fields.unflatten(initial, values), loss)
-
-        def advance(gradient: jax.Array, *old: jax.Array) -> tuple[jax.Array, ...]:
-            loss = _widen(gradient).astype(old[0].real.dtype) if old else _widen(gradient)
-            after = observe(loss, _unpack(pairs, old))
-            new = _computed_once([_pack(fields.flatten(after), pair, loss) for pair in pairs])
-            played = learner.play(fields.unflatten(after, _unpack(pairs, new)))
-            return _narrow(_like(loss, -played), gradient), *new
-
+        state = migrate(learner, state)
         structure: Any = jax.tree.structure(updates)
-        old = [structure.flatten_up_to(state.per_coordinate[key]) for key in keys]
-        rows = list(map(advance, jax.tree.leaves(updates), *old))
-        directions, *trees = (
-            structure.unflatten(row[i] for row in rows) for i in range(1 + len(keys))
+        gradients = jax.tree.leaves(updates)
+        old = {name: structure.flatten_up_to(tree) for name, tree in state.per_coordinate.items()}
+        # Counters come from the integer count, because a float32 stops counting at 2^24.
+        scalars = state.shared | dict.fromkeys(rule.counters, state.rounds)
+
+        def inputs(loss: jax.Array, arrays: dict[str, jax.Array]) -> dict[Name, Any]:
+            given = {Name("state", name): x for name, x in (scalars | arrays).items()} | settings
+            typed = {k: x.astype(loss.dtype) for k, x in given.items() if hasattr(x, "astype")}
+            return given | typed | {GRADIENT: loss}
+
+        losses = [_widen(gradient) for gradient in gradients]
+        rounds = rule.round(
+            [inputs(x, {name: old[name][at] for name in old}) for at, x in enumerate(losses)]
         )
-        shared = fields.flatten(observe(jnp.zeros((), float), {}))
-        return directions, LearnerState(
+        # A rule may give a plain number, but `lax.scan` needs types that never change.
+        new = {
+            name: structure.unflatten(map(_like, old[name], (after[name] for after, _ in rounds)))
+            for name in old
+        }
+        played = map(_like, losses, (-x for _, x in rounds))
+        ((shared, _),) = rule.round([inputs(jnp.zeros((), float), {})])
+        return structure.unflatten(map(_narrow, played, gradients)), LearnerState(
             optax.safe_increment(state.rounds),
-            {name: jnp.array(shared[name], float) for name in shared_names},
-            dict(zip(keys, trees, strict=True)),
+            {name: _like(x, shared[name]) for name, x in state.shared.items()},
+            new,
         )
 
     return optax.GradientTransformation(init, update)
 
 
-def _pack(values: Mapping[str, ops.Value], names: Sequence[str], model: jax.Array) -> jax.Array:
-    """Two fields as one complex array.
+def migrate(learner: Learner, state: Any) -> Any:
+    """An optimizer's state, with each `LearnerState` of format 1 in today's form.
 
-    On the CPU, XLA gives each result a loop of its own, and copies a field that another one
-    reads before it is overwritten. As one result, both are updated in place in a single pass.
+    Format 1 kept two fields in one complex array, and Adam as a ratio and a scale. `update` does
+    this itself, so it is needed only where the state must keep its structure, as in `lax.scan`.
+
+    >>> import jax.numpy as jnp, olu
+    >>> old = LearnerState(jnp.int32(1), {"epsilon": 0.0}, {"ratio,scale": jnp.array([2 + 3j])})
+    >>> migrate(olu.Adam(), old).per_coordinate["exp_avg"].tolist()
+    [6.0]
     """
-    parts = [_like(model, values[name]) for name in names]
-    return jax.lax.complex(*parts) if len(parts) == 2 else parts[0]
+    learner = _stored_form(learner)
+
+    def opened(old: LearnerState) -> LearnerState:
+        if not any("," in key for key in old.per_coordinate):
+            return old
+        trees = {
+            name: jax.tree.map(part, tree)
+            for key, tree in old.per_coordinate.items()
+            for name, part in zip(key.split(","), (jnp.real, jnp.imag), strict=False)
+        }
+        if type(learner) is not Adam:
+            return old._replace(per_coordinate=trees)
+
+        def moment(name: str, *arrays: Any) -> jax.Array:
+            eps: Any = jnp.asarray(old.shared["epsilon"], arrays[0].dtype)
+            ratios = DiscountedFTRL.State(**dict(zip(trees, arrays, strict=True)), epsilon=eps)
+            return getattr(learner.from_ratio_form(ratios), name)
+
+        names = trace(learner).per_coordinate
+        moments = {k: jax.tree.map(functools.partial(moment, k), *trees.values()) for k in names}
+        return LearnerState(old.rounds, {}, moments)
+
+    return _each_state(opened, state)
 
 
-def _unpack(pairs: Sequence[Sequence[str]], arrays: Sequence[jax.Array]) -> dict[str, jax.Array]:
-    return {
-        name: part(array)
-        for pair, array in zip(pairs, arrays, strict=True)
-        for name, part in zip(pair, (jnp.real, jnp.imag), strict=False)
-    }
+def as_format_1(learner: Learner, state: Any) -> Any:
+    """Zeros in the structure that format 1 had: the template that Orbax and Flax restore into.
+
+    >>> import jax.numpy as jnp, olu
+    >>> list(as_format_1(olu.Adam(), scale_by_learner(olu.Adam()).init(jnp.ones(1))).per_coordinate)
+    ['ratio,scale']
+    """
+    rule = trace(in_ratio_form(learner))
+    pairs = [rule.per_coordinate[at : at + 2] for at in range(0, len(rule.per_coordinate), 2)]
+
+    def zeros(new: LearnerState) -> LearnerState:
+        real = jax.tree.map(jnp.zeros_like, next(iter(new.per_coordinate.values()), None))
+        both = jax.tree.map(jax.lax.complex, real, real)
+        shared = {name: jnp.zeros((), float) for name in rule.per_tensor}
+        return LearnerState(
+            new.rounds, shared, {",".join(p): both if p[1:] else real for p in pairs}
+        )
+
+    return _each_state(zeros, state)
 
 
-def _computed_once(arrays: list[jax.Array]) -> list[jax.Array]:
-    """Make later loops read these arrays. Other devices fuse the whole step, and must be let to."""
-    return jax.lax.platform_dependent(arrays, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+def _each_state(change: Callable[[LearnerState], LearnerState], tree: Any) -> Any:
+    def is_ours(node: Any) -> bool:
+        return isinstance(node, LearnerState)
+
+    return jax.tree.map(lambda node: change(node) if is_ours(node) else node, tree, is_leaf=is_ours)
+
+
+def _stored_form(learner: Learner) -> Learner:
+    """Without an eps, Adam needs the form that stays exact on zeros, and at any scale."""
+    is_exact = type(learner) is Adam and not is_traced(learner.eps) and learner.eps == 0
+    return in_ratio_form(learner) if is_exact else learner
+
+
+def _full_like(param: Any, value: ops.Value) -> jax.Array:
+    """It reads only the shape, the dtype and the sharding, as `jax.eval_shape` gives no more."""
+    return _widen(jnp.zeros_like(param)) + value
 
 
 def _widen(x: ops.Value) -> jax.Array:
@@ -140,6 +191,5 @@ def _narrow(x: jax.Array, gradient: ops.Value) -> jax.Array:
 
 
 def _like(model: jax.Array, x: ops.Value) -> jax.Array:
-    """A rule may return a plain number, but `lax.scan` needs types that never change."""
     x = jnp.asarray(x, model.dtype)
     return x if x.shape == model.shape else jnp.full_like(model, x)

@@ -1,8 +1,12 @@
 """What a rule may not do is refused with advice, and its floats are never compiled in."""
 
+import copy
+import itertools
 import math
+import random
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -80,6 +84,86 @@ def test_a_changed_global_reaches_the_next_game_and_optimizer():
     learner = learner_that_plays(lambda self, x: constants["gain"] * x)
     for constants["gain"] in (2.0, 3.0):
         assert olu.play(learner, [4.0])[1] == first_step(learner) == 4 * constants["gain"]
+
+
+GAIN, COUNT = 1.0, itertools.count(2)
+
+
+def helper(x):
+    return x
+
+
+@dataclass(frozen=True)
+class ReadsGlobals(olu.Signum):
+    factor = 1.0
+    negate: bool = True
+
+    def initial(self):
+        return self.State(GAIN)
+
+    def play(self, state):
+        return (-1 if self.negate else 1) * GAIN * self.factor * helper(state.total)
+
+
+CHANGES = {
+    "a global": lambda patch, k: patch.setitem(globals(), "GAIN", k),
+    "a class attribute": lambda patch, k: patch.setattr(ReadsGlobals, "factor", k),
+    "a helper and its closure": lambda patch, k: patch.setitem(
+        globals(), "helper", lambda x: k * x
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_each_optimizer_runs_the_rule_as_it_stood_when_it_was_made(change, monkeypatch):
+    made, expected = [], []
+    for k in (1.0, 2.0, 3.0):
+        CHANGES[change](monkeypatch, k)
+        learner = ReadsGlobals()
+        expected.append(learner.play(learner.observe(learner.initial(), 4.0)))
+        assert olu.play(learner, [4.0])[1] == pytest.approx(expected[-1])
+        params = [torch.zeros(1, dtype=dtype) for dtype in (torch.float32, torch.float64)]
+        made.append((olu.torch.OLU(params, learner, 1.0), olu.optax.transform(learner, 1.0)))
+    for (optimizer, transform), value in zip(made, expected, strict=True):
+        optimizer = copy.deepcopy(optimizer)
+        optimizer.param_groups[0]["ema"] = 0.5  # another kernel, from the same trace
+        for param in (params := optimizer.param_groups[0]["params"]):
+            param.grad = torch.full_like(param, 4.0)
+        optimizer.step()
+        update, _ = transform.update(np.full(1, 4.0), transform.init(np.zeros(1)))
+        assert [*map(float, params), float(update[0])] == pytest.approx([value] * 3)
+    assert len(set(expected)) == 3
+
+    made[0][0].param_groups[0]["negate"] = False
+    with pytest.raises(RuntimeError, match="have changed since the optimizer was made"):
+        made[0][0].step()
+
+
+@pytest.mark.parametrize(
+    ("rule", "cause"),
+    [
+        (lambda self, x: x * random.random(), "draws from random"),
+        (lambda self, x: x * np.random.rand(), "draws from numpy.random"),  # noqa: NPY002
+        (lambda self, x: x * torch.rand(()).item(), "draws from torch's generator"),
+        (lambda self, x: x * np.random.default_rng().random(), "a random number"),
+        (lambda self, x: x * time.perf_counter(), "a clock"),
+        (lambda self, x: x * next(COUNT), "a counter"),
+    ],
+)
+def test_an_impure_rule_is_refused(rule, cause):
+    learner = learner_that_plays(rule)
+    for use in (olu.play, lambda learner, _: olu.torch.OLU([torch.zeros(1)], learner, 0.1)):
+        with pytest.raises(TypeError, match=f"Mine is not pure: .*{cause}"):
+            use(learner, [1.0])
+
+
+def test_a_draw_that_seldom_changes_the_trace_is_refused():
+    class Seldom(olu.SGD):
+        def play(self, state):
+            return 0.0 if random.random() < 1e-9 else -state.last
+
+    with pytest.raises(TypeError, match="draws from random"):
+        olu.play(Seldom(), [1.0])
 
 
 def test_a_learner_that_counts_on_itself_is_refused():

@@ -6,11 +6,9 @@ import pytest
 import torch
 
 import olu
-from olu.compile.rule import trace
 from olu.experiments.language import Size, train
-from olu.learners.ftrl import in_ratio_form
 from olu.learners.kinds import Exact, Ratio, Scale
-from olu.step.formats import FORMATS, Format
+from olu.step.formats import FORMATS, Format, choose
 from olu.step.noise import Noise
 
 LIMITS = {"compact": 0.005, "8bit": 0.04}
@@ -20,18 +18,22 @@ LEARNERS = [c() for c in EXPORTED if hasattr(c, "observe") and c is not olu.Lear
 
 
 def format_of(name, learner, fields=None):
-    rule = trace(in_ratio_form(learner))
-    kinds = {field: rule.kinds[field] for field in fields or rule.per_coordinate}
-    return Format(kinds, "float32", FORMATS[name](kinds))
+    """As an optimizer chooses it, or for some `fields` of Adam with their shortest codes."""
+    optimizer = olu.torch.OLU([torch.zeros(1)], learner, 0.1, state=name)
+    step = optimizer._engine.groups(optimizer)[0].step("float32", "float32")
+    if fields is None:
+        return step.format
+    kinds = {field: step.rule.kinds[field] for field in fields}
+    return Format(kinds, "float32", choose(name, kinds, dict.fromkeys(kinds, 1), False))
 
 
 def size(name, learner):
     return sum(np.dtype(w.dtype).itemsize / w.per for w in format_of(name, learner).words)
 
 
-def through(name, step=0, learner=olu.Adam(), **fields):  # noqa: B008
+def through(name, step=0, **fields):
     """Encode and decode in NumPy."""
-    stored = format_of(name, learner, fields)
+    stored = format_of(name, olu.Adam(amsgrad=True), fields)
     arrays = [np.array(x, np.float32) for x in np.broadcast_arrays(*fields.values())]
     noise = Noise(np.int32([7]), np.int32([step]), np.arange(len(arrays[0]), dtype=np.int32))
     with np.errstate(all="ignore"):
@@ -72,9 +74,11 @@ def noisy(steps, count=256):
     [
         (olu.Adam(), (8, 4, 2.1875)),
         (olu.BetaFTRL(), (8, 4, 2.1875)),
-        (olu.Adam(amsgrad=True), (12, 6, 4.1875)),
-        (olu.RMSProp(), (4, 4, 1.125)),
-        (olu.Lion(), (4, 2, 2)),
+        (olu.Adam(amsgrad=True), (12, 8, 7.0625)),
+        (olu.RMSProp(), (4, 3, 1.125)),
+        (olu.Lion(), (4, 4, 3)),
+        (olu.ScaleFreeFTRL(), (8, 8, 6)),
+        (olu.OGD(0.5), (4, 2, 2)),
         (olu.SGD(), (0, 0, 0)),
     ],
     ids=repr,
@@ -98,8 +102,15 @@ class Nested(olu.Learner):
 
 def test_kinds_reach_into_tuples_and_postponed_annotations():
     kinds = olu.step.fields.flatten(olu.learners.kinds.of_each(Nested().initial()))
-    words = Format(kinds, "float32", FORMATS["compact"](kinds)).words
-    assert [word.dtype for word in words] == ["int32", "int32", "int16", "float32", "float32"]
+    words = Format(kinds, "float32", choose("compact", kinds, dict.fromkeys(kinds, 1), False)).words
+    assert [word.dtype for word in words] == [
+        "int32",
+        "int32",
+        "int16",
+        "uint8",
+        "float32",
+        "float32",
+    ]
 
 
 @both
@@ -195,26 +206,6 @@ def test_a_coasting_ratio_holds_still(name):
 
 
 @both
-@pytest.mark.parametrize(
-    "learner",
-    [olu.Adam((0.9, 0.5)), olu.Adam((0.0, 0.9)), olu.BetaFTRL(0.9, 0.9995)],
-    ids=repr,
-)
-def test_unusual_betas_follow_float32(name, learner):
-    got, expected = (updates(learner, s, noisy(200)) for s in (name, "full"))
-    assert ((got - expected).abs() / expected.abs()).median() <= 2 * LIMITS[name]
-    assert got.abs().max() <= 1.05 * expected.abs().max()
-
-
-@both
-def test_without_a_second_moment_the_momentum_is_right_on_average(name):
-    # With beta2 = 0 the ratio is m / |g|, and one outlier takes most of an 8-bit block's levels.
-    gradients = noisy(100, 4096) + 1
-    got = updates(olu.Adam((0.9, 0.0)), name, gradients).numpy() * np.abs(gradients)
-    assert got[50:].mean() == pytest.approx(-1, abs=0.02)
-
-
-@both
 def test_an_unbounded_ratio_grows_as_it_should(name):
     got = updates(olu.ScaleFreeFTRL(), name, np.ones((2500, 1024)))
     assert got[-1].mean() == pytest.approx(-50, rel=0.01)
@@ -237,19 +228,41 @@ def test_float64_weights(name):
     assert 0 < error(got, expected) <= LIMITS[name]
 
 
+@dataclass(frozen=True)
+class UsersAdam(olu.Learner):
+    """No field has a declared kind."""
+
+    beta2: float = 0.999
+
+    class State(NamedTuple):
+        mean: float = 0.0
+        square: float = 0.0
+
+    def observe(self, state, loss):
+        square = self.beta2 * state.square + (1 - self.beta2) * loss**2
+        return self.State(0.9 * state.mean + 0.1 * loss, square)
+
+    def play(self, state):
+        return -state.mean / (olu.ops.sqrt(state.square) + 1e-8)
+
+
+SLOW = olu.Adam(amsgrad=True), olu.Adam((0.99, 0.9999)), olu.BetaFTRL(0.99), olu.OGD(0.9)
+ODD = olu.Adam((0.9, 0.5)), olu.Adam((0.9, 0.0)), olu.Adam((0.0, 0.9)), olu.BetaFTRL(0.9, 0.9995)
+
+
 @both
-@pytest.mark.parametrize("learner", [*LEARNERS, olu.Adam(amsgrad=True)], ids=repr)
-def test_every_learner_follows_its_full_state(name, learner):
-    """In NumPy, which needs no kernel."""
-    flatten, unflatten = olu.step.fields.flatten, olu.step.fields.unflatten
-    learner = in_ratio_form(learner)
-    exact = stored = learner.initial()
-    names, results = trace(learner).per_coordinate, []
-    for step, loss in enumerate((noisy(40) + 0.5).astype(np.float32)):
-        exact, stored = learner.observe(exact, loss), learner.observe(stored, loss)
-        results.append([learner.play(exact), learner.play(stored)])
-        if names:
-            fields = {field: flatten(stored)[field] for field in names}
-            stored = unflatten(stored, through(name, step, learner, **fields))
-    expected, got = np.moveaxis(results, 1, 0)
-    assert np.abs(got - expected).mean() <= 0.03 * np.abs(expected).mean()
+@pytest.mark.parametrize("learner", [*LEARNERS, *SLOW, *ODD, UsersAdam()], ids=repr)
+def test_every_learners_default_codes_keep_the_documented_error(name, learner):
+    gradients = torch.tensor(noisy(3000, 1024) + 0.05, dtype=torch.float32)
+    got, expected = (updates(learner, s, gradients)[-1000:] for s in (name, "full"))
+    assert error(got, expected) <= LIMITS[name]
+
+
+def test_the_codes_follow_a_beta_that_changes_in_mid_run():
+    gradients, results = noisy(300), []
+    for state in ("8bit", "full"):
+        shadow = Shadow(olu.BetaFTRL(0.9), state, 256)
+        shadow(gradients[0])
+        shadow.optimizer.param_groups[0]["beta"] = 0.999
+        results.append(torch.stack([shadow(gradient) for gradient in gradients]))
+    assert 0 < error(*results) <= LIMITS["8bit"]

@@ -37,6 +37,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch_support import (
     assert_follows,
     assert_identical,
+    give_gradients,
     gradient,
     params_of,
     randn,
@@ -175,6 +176,31 @@ def check_the_norm_counts_each_coordinate_once(meshes, folder):
     assert float(ours.grad_norm) == pytest.approx(RANKS * 35**0.5)
 
 
+def check_a_process_group_sums_the_norm_over_pipeline_stages(meshes, folder):
+    """The last rank has no gradient at all."""
+    shapes, rank = [(5, 7), (3,), (2, 2), (4,)], dist.get_rank()
+    alone, stages = weights(shapes), weights(shapes)
+    options = {"lr": 0.1, "eps": 0.1, "max_grad_norm": 1.0}
+    ours = olu.torch.AdamW([stages[rank]], **options, process_group=dist.group.WORLD)
+    oracle = olu.torch.AdamW(alone, **options)
+    for step in range(3):
+        for params, optimizer in ((stages, ours), (alone, oracle)):
+            give_gradients(params[:-1], step)
+            optimizer.step()
+    assert float(ours.grad_norm) == pytest.approx(float(oracle.grad_norm), rel=1e-12)
+    torch.testing.assert_close(stages[rank], alone[rank])
+    ours.load_state_dict(through_a_file(ours.state_dict()))
+
+
+def check_weights_written_in_eval_mode_stay_on_every_shard(meshes, folder):
+    net = sharded(meshes["all"])
+    optimizer = feed(olu.torch.AdamW(net, 0.1, ema=0.9), range(3)).eval()
+    if dist.get_rank() == 0:
+        net[0].weight.data.to_local()[0] = 0
+    expected = whole(net.parameters())[0]
+    assert_identical(whole(params_of(optimizer.train()))[0], expected)
+
+
 def check_one_ranks_nan_skips_the_step_on_all(meshes, folder):
     net = sharded(meshes["all"])
     optimizer = train(net, olu.torch.AdamW(net.parameters(), max_grad_norm=1.0), range(1))
@@ -218,6 +244,8 @@ def check_zero_resumes(meshes, folder):
     second = make(copy.deepcopy(params_of(first)))
     second.load_state_dict(copy.deepcopy(saved[0]))
     assert_identical(params_of(run(second, range(3, 6))), params_of(run(first, range(3, 6))))
+    with pytest.raises(RuntimeError, match="cannot put a whole model in place"):
+        first.optim.eval()
 
 
 def check_clipping_is_refused_where_it_cannot_see_every_gradient(meshes, folder):

@@ -190,6 +190,22 @@ def test_accelerate_may_replace_the_parameters():
     assert_same_path(weights(new), weights(reference), start)
 
 
+@pytest.mark.parametrize("scaled", [False, True])
+def test_accelerates_scheduler_waits_on_a_skipped_step(scaled):
+    model, accelerator = linear(), Accelerator()
+    accelerator.scaler = torch.amp.GradScaler("cpu") if scaled else None
+    optimizer = olu.torch.AdamW(model, max_grad_norm=1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    optimizer, scheduler = accelerator.prepare(optimizer, scheduler)
+    for factor in (1.0, torch.nan, 1.0):
+        optimizer.zero_grad()
+        accelerator.backward(factor * model.weight.sum())
+        optimizer.step()
+        scheduler.step()
+        assert optimizer.step_was_skipped == (factor != 1)
+    assert scheduler.get_last_lr() == [1e-3 / 4]
+
+
 def test_accelerate_saves_and_loads_its_state():
     def prepared():
         model, accelerator = linear(), Accelerator()

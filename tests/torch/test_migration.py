@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch_support import assert_follows, params_of, run, weights, widened
 
 import olu
+from olu.step.formats import FORMATS
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
@@ -35,19 +36,25 @@ def opened(folder, case, route):
 def test_every_format_dtype_and_mode(case, format_1):
     name, dtype, state, _, mode = case.split("-")
     later = torch.load(format_1 / case / "later.pt", weights_only=True)
+    tolerance = 0.01 if "16" in dtype else 1e-4
+    if name in ("AMSGrad", "BetaFTRL", "Stride", "OGD") and state != "full":
+        tolerance = FORMATS[state]  # these get longer codes now, so later steps round less
     for route in ("state_dict", "pickle", "nested", "flat"):
         optimizer, saved = opened(format_1 / case, case, route)
         assert optimizer.training == (mode == "train")
         assert optimizer.state_dict()["param_groups"][0]["olu"]["version"] == 2
         start = widened(params_of(optimizer.train()))
-        if saved["moments"]:
-            torch.testing.assert_close(optimizer.torch_state_dict()["state"], saved["moments"])
+        if saved["moments"]:  # AMSGrad's scale is rounded to its new code's 16 bits
+            close = {"rtol": 1e-4, "atol": 1e-6} if (name, state) == ("AMSGrad", "8bit") else {}
+            torch.testing.assert_close(
+                optimizer.torch_state_dict()["state"], saved["moments"], **close
+            )
         if name in ("AdamW", "AMSGrad") and state == "full":
             assert "exp_avg" in optimizer.state[params_of(optimizer)[0]]
         # A last bit may differ, and random rounding then picks the other neighbour.
         ends = [torch.cat([p.flatten() for p in some]) for some in (start, later)]
         ours = torch.cat([p.flatten() for p in params_of(run(optimizer, range(5, 8)).eval())])
-        assert_follows([ours], ends[1:], ends[:1], 0.01 if "16" in dtype else 1e-4)
+        assert_follows([ours], ends[1:], ends[:1], tolerance)
 
 
 def test_torchs_own_loading_works_where_the_keys_are_the_same(format_1):

@@ -7,6 +7,7 @@ import inspect
 import math
 import sys
 import tracemalloc
+import types
 import weakref
 from dataclasses import dataclass
 
@@ -400,6 +401,33 @@ def test_no_new_shape_or_float_compiles_anything():
     optimizer.param_groups[0].update(lr=torch.tensor(0.1), maximize=True, max_grad_norm=None)
     run(optimizer, 1)
     assert cpu.compile_kernel.cache_info().misses == compiled
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_stepping_groups_in_turn_under_any_mode_makes_one_plan_for_each(mode):
+    """DeepSpeed gives the optimizer one group at a time."""
+    optimizer = olu.torch.AdamW([{"params": param} for param in weights()])
+    groups, seen = optimizer.param_groups, set()
+    for step in range(4):
+        give_gradients(params_of(optimizer), step)
+        for optimizer.param_groups in ([group] for group in groups):
+            with mode():
+                optimizer.step()
+            seen |= set(optimizer._engine.plans.values())
+        optimizer.param_groups = groups
+    assert len(seen) == 2
+    assert_identical(params_of(optimizer), params_of(run(olu.torch.AdamW(weights()), 4)))
+
+
+@pytest.mark.parametrize("module", ["deepspeed.runtime.zero.stage_1_and_2", "fairscale.optim.oss"])
+def test_clipping_is_refused_under_wrappers_that_partition(module, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, wrapper := types.ModuleType(module))
+    exec("def step(optimizer): optimizer.step()", vars(wrapper))
+    optimizer = olu.torch.AdamW(params := weights(), max_grad_norm=1.0)
+    give_gradients(params, 0)
+    with pytest.raises(ValueError, match=r"cannot see all gradients under (DeepSpeed|FairScale)"):
+        wrapper.step(optimizer)
+    assert_identical(params, weights())
 
 
 def test_an_ordinary_loop_makes_one_plan():

@@ -170,3 +170,49 @@ def test_found_inf_may_exceed_one():
     optimizer.grad_scale, optimizer.found_inf = None, torch.tensor(2.0)
     assert_identical(params_of(run(optimizer, 1)), before)
     assert optimizer.skipped_steps == 1
+
+
+@halves
+@pytest.mark.parametrize("sign", [1, -1])
+def test_random_rounding_keeps_the_largest_weight_finite(dtype, sign):
+    largest = torch.full((5000,), sign * torch.finfo(dtype).max, dtype=dtype)
+    by = sign * 0.4 * torch.finfo(dtype).eps * torch.finfo(dtype).max / 2
+    assert torch.equal(moved(largest, by, 3), largest)
+
+
+@pytest.mark.parametrize("options", [{"max_grad_norm": 1.0}, {}], ids=str)
+def test_a_scaler_may_step_without_gradients(options):
+    params = weights(dtype=torch.float16)
+    optimizer, scaler = olu.torch.AdamW(params, **options), torch.amp.GradScaler("cpu")
+    for _ in range(2):
+        scaler.scale(torch.ones(()))
+        before = snapshot(optimizer)[0]
+        scaler.step(optimizer)
+        assert_identical(params, before)
+        run(optimizer, 1).zero_grad()
+        scaler = torch.amp.GradScaler("cpu")
+    assert optimizer.skipped_steps == 0
+
+
+def test_a_long_run_of_skipped_steps_raises_and_names_a_parameter():
+    model = torch.nn.Linear(2, 2)
+    optimizer = run(olu.torch.AdamW(model, max_grad_norm=1.0), 1)
+    for _ in range(2):
+        run(optimizer, 1)
+        model.bias.grad[0] = math.nan
+        for _ in range(99):
+            optimizer.step()
+    with pytest.raises(RuntimeError, match=r"last 100 steps were all skipped.* parameter 'bias'"):
+        optimizer.step()
+    assert run(optimizer, 1).skipped_steps == 199
+
+
+def test_a_scaler_explains_skips_until_its_scale_is_zero():
+    (param,) = weights([(3,)])
+    optimizer, scaler = olu.torch.AdamW([param], max_grad_norm=1.0), torch.amp.GradScaler("cpu")
+    with pytest.raises(RuntimeError, match="all skipped"):
+        for _ in range(300):
+            scaler.scale(param.sum() * math.nan).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert scaler.get_scale() == 0 and optimizer.skipped_steps > 250

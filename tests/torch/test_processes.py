@@ -69,7 +69,9 @@ assert not compiled.buffer, "what they cached was not found"
 def python(script, cwd=None, **environment):
     environment = os.environ | {"OMP_NUM_THREADS": "2", "NUMBA_NUM_THREADS": "4"} | environment
     command = [sys.executable, "-c", PRELUDE + script]
-    result = subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True)
+    result = subprocess.run(
+        command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=300
+    )
     assert result.returncode == 0, result.stderr
 
 
@@ -87,3 +89,73 @@ def test_no_cache_folder_can_be_written_and_torch_has_no_openmp(tmp_path):
     folders = {"NUMBA_CACHE_DIR": str(file), "XDG_CACHE_HOME": str(file)}
     python(script, tmp_path, **folders)
     assert not list(tmp_path.rglob("*.nbi"))
+
+
+DAMAGED = """
+import pathlib, olu.kernels.cpu.launch, olu.torch.sparse.batch, torch._dynamo
+
+def in_a_child():
+    if not (pid := os.fork()):
+        torch.set_num_threads(1)
+        train()
+        olu.torch.sparse.rows.number_rows(torch.arange(3).numpy())
+        os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
+
+in_a_child()
+for ending, damage in [
+    ("nbi", lambda data: data[:20]),
+    ("nbc", lambda data: data[: len(data) // 2]),
+    ("nbc", lambda data: data[:300] + bytes(255 - x for x in data[300:-300]) + data[-300:]),
+]:
+    files = list(pathlib.Path(os.environ["NUMBA_CACHE_DIR"]).rglob(f"*.{ending}"))
+    damaged = [damage(file.read_bytes()) for file in files]
+    for file, data in zip(files, damaged):
+        file.write_bytes(data)
+    in_a_child()
+    assert files and all(file.read_bytes() != data for file, data in zip(files, damaged))
+"""
+
+
+def test_damaged_files_in_the_cache_are_rebuilt(tmp_path):
+    python(DAMAGED, NUMBA_CACHE_DIR=str(tmp_path))
+
+
+def test_float16_on_a_processor_that_cannot_convert_it():
+    script = """
+every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
+for by in (0.0, 2.0**-25, 2.0**-11, 0.3, 16.0):
+    param = every.clone()
+    param.grad = torch.full_like(param, -1)
+    olu.torch.OLU([param], olu.SGD(), by, rounding="nearest").step()
+    torch.testing.assert_close(param, (every.float() + by).half(), rtol=0, atol=0, equal_nan=True)
+for state in ("full", "8bit"):
+    param = torch.ones(1000, dtype=torch.float16)
+    param.grad = torch.ones_like(param)
+    olu.torch.AdamW([param], 0.1, weight_decay=0, state=state, max_grad_norm=1).step()
+    assert abs(param.double().mean() - 0.9) < 1e-4
+"""
+    python(script, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
+
+
+def test_forked_workers_may_use_numbas_threads_after_a_step():
+    script = """
+import numba, numpy
+train()
+olu.play(olu.SGD(), numpy.ones((1000, 1000)))
+
+@numba.njit(parallel=True)
+def total(count):
+    result = 0
+    for at in numba.prange(count):
+        result += at
+    return result
+
+class Sums(torch.utils.data.Dataset):
+    __len__ = lambda self: 1
+    __getitem__ = lambda self, at: total(100)
+
+loader = torch.utils.data.DataLoader(Sums(), num_workers=1, multiprocessing_context="fork")
+assert [int(x) for x in loader] == [4950]
+"""
+    python(script)

@@ -1,9 +1,11 @@
 """Query points and averages, against a reference that keeps every sequence."""
 
+import copy
 import math
 
 import pytest
 import scipy.stats
+import sklearn.datasets
 import torch
 from torch_support import (
     assert_follows,
@@ -12,6 +14,7 @@ from torch_support import (
     params_of,
     randn,
     run,
+    through_a_file,
     weights,
     wide,
 )
@@ -136,3 +139,105 @@ def test_a_stage_that_is_switched_on_again_starts_afresh():
     give_gradients(params, 0)
     optimizer.step()
     assert_identical(params_of(optimizer.eval()), before)
+
+
+WRITES = {
+    "load_state_dict": lambda model, best: model.load_state_dict(best),
+    "data": lambda model, best: [p.data.copy_(best[k]) for k, p in model.named_parameters()],
+    "replaced": lambda model, best: [
+        setattr(p, "data", best[k] + 0) for k, p in model.named_parameters()
+    ],
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("options", [{"ema": 0.9}, {"query": "uniform"}], ids=str)
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_training_goes_on_from_weights_that_were_written_in_eval_mode(write, options, reloaded):
+    model = torch.nn.ParameterList(weights())
+    optimizer = run(olu.torch.AdamW(model, 0.1, **options), 3).eval()
+    best = copy.deepcopy(model.state_dict())
+    run(optimizer.train(), range(3, 6)).eval()
+    if reloaded:
+        optimizer.load_state_dict(optimizer.state_dict())
+    WRITES[write](model, best)
+    for mode in (True, False, True):
+        assert_identical(params_of(optimizer.train(mode)), list(best.values()))
+    optimizer.param_groups[0]["lr"] = 0.0
+    assert_identical(params_of(run(optimizer, 2).eval()), list(best.values()))
+
+
+def test_only_the_tensor_that_was_written_stays_even_with_the_same_values():
+    first, second = params = weights()
+    optimizer = run(olu.torch.AdamW(params, 0.1, ema=0.9), 3)
+    training = second.detach().clone()
+    average = params_of(optimizer.eval())[0].detach().clone()
+    first.detach().copy_(average)
+    assert_identical(params_of(optimizer.train()), [average, training])
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["model first", "optimizer first"])
+def test_loading_both_checkpoints_in_eval_mode_is_no_write(order):
+    def make():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+        return model, olu.torch.AdamW(model, 0.1, ema=0.8)
+
+    def train(model, optimizer, steps):
+        for step in steps:
+            optimizer.train().zero_grad()
+            model(randn((8, 3), step, torch.float32)).sin().sum().backward()
+            optimizer.step()
+        optimizer.eval()
+        return model, optimizer
+
+    first, second = train(*make(), range(4)), train(*make(), [9])
+    for at in order:
+        second[at].load_state_dict(through_a_file(first[at].state_dict()))
+    for run_ in (second, copy.deepcopy(first)):
+        assert_identical(
+            *(m.state_dict() for m, _ in (train(*run_, [4, 5]), train(*make(), range(6))))
+        )
+
+
+def test_a_modules_buffers_are_averaged_with_its_weights():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4)).double()
+    model.register_buffer("mask", torch.tensor([0.0, -math.inf]))
+    optimizer, seen = olu.torch.AdamW(model, 0.1, ema=0.5, max_grad_norm=9.0), []
+    for step in range(5):
+        model(randn((8, 3), step)).sin().sum().backward()
+        if step == 2:
+            model[0].bias.grad[0] = math.nan  # skipped, so it has no share
+        else:
+            seen.append(copy.deepcopy(model.state_dict()))
+        optimizer.step()
+        optimizer.zero_grad()
+    training = copy.deepcopy(model.state_dict())
+    optimizer.eval()
+    for name in ("1.running_mean", "1.running_var"):
+        expected = sum(2**at * values[name] for at, values in enumerate(seen)) / 15
+        torch.testing.assert_close(model.state_dict()[name], expected)
+    assert model.mask.tolist() == [0, -math.inf] and model[1].num_batches_tracked == 5
+    optimizer.train()
+    assert_identical(model.state_dict(), training)
+
+
+def test_with_its_buffers_the_average_no_longer_loses_under_batch_norm():
+    images, labels = map(torch.tensor, sklearn.datasets.load_digits(return_X_y=True))
+    images, losses = images.float() / 16, {}
+    for given in ("module", "parameters"):
+        torch.manual_seed(0)
+        layers = [torch.nn.Linear(64, 64), torch.nn.BatchNorm1d(64), torch.nn.ReLU()]
+        model = torch.nn.Sequential(*layers, torch.nn.Linear(64, 10))
+        optimizer = olu.torch.AdamW(
+            model if given == "module" else model.parameters(), 0.1, ema=0.99
+        )
+        for rows in torch.randint(1300, (300, 16)):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
+            optimizer.step()
+        for name, mode in (("last", True), (given, False)):
+            optimizer.train(mode)
+            scores = model.eval()(images[1300:])
+            losses[name] = torch.nn.functional.cross_entropy(scores, labels[1300:]).item()
+    assert losses["module"] < min(losses["last"], losses["parameters"])

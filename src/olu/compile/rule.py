@@ -1,14 +1,17 @@
 """Trace a learner once. All programs come from that trace, whatever its globals do later."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from olu.compile.names import GRADIENT, Name
+from olu.compile.arrays import evaluate
+from olu.compile.names import GRADIENT, LR, Name
+from olu.compile.purity import require_pure
 from olu.kernels import graph
 from olu.kernels.graph import Node, TraceError, is_constant, lift
 from olu.kernels.program import Array, assemble, inputs, live, scalar
 from olu.learners import Learner, kinds
+from olu.learners.base import is_traced
 from olu.learners.ftrl import DiscountedFTRL
 from olu.ops import Value
 from olu.step import fields
@@ -37,6 +40,9 @@ class Rule:
 
         played = inputs(graphs["play"].values())
         self.play_settings = tuple(k for k in self.settings if Name("setting", k) in played)
+        self.jumps = any(
+            map(_jumps, graph.walk([*graphs["observe"].values(), *graphs["play"].values()]))
+        )
         self.is_ftrl = "terms" in graphs
         self.per_coordinate, self.per_tensor, self.counters = self.stored(replayable=False)
 
@@ -73,6 +79,22 @@ class Rule:
         """`DiscountedFTRL.terms`, by name."""
         return self._replay("terms", state, given)
 
+    def round(self, tensors: Sequence[Mapping[Name, Any]]) -> list[tuple[dict[str, Any], Any]]:
+        """On NumPy or JAX arrays: each tensor's next state, and what it then plays."""
+        names = list(self._graphs["observe"])
+        *new, played = evaluate(self._round, tensors)
+        return [
+            ({k: v[at] for k, v in zip(names, new, strict=True)}, x) for at, x in enumerate(played)
+        ]
+
+    @functools.cached_property
+    def _round(self) -> list[Node]:
+        new, settings = (
+            self._graphs["observe"],
+            {k: scalar(Name("setting", k)) for k in self.settings},
+        )
+        return [*new.values(), self.play(new, Given(settings, lr=scalar(LR)))]
+
     def _replay(self, method: str, state: State, given: Given, loss: Value = 0.0) -> dict[str, Any]:
         """The method on other traced values, of any dtype. What is not given is 0."""
         values = {Name("state", name): value for name, value in state.items()}
@@ -81,7 +103,7 @@ class Rule:
 
         def visit(node: Node, args: list[Node]) -> Node:
             if node.op in ("array", "scalar"):
-                return lift(values.get(node.value.name if node.op == "array" else node.value, 0.0))
+                return lift(values.get(node.name, 0.0))
             if node.op == "cast":  # of a condition, to the dtype that its context now has
                 return graph.apply("where", args[0], 1.0, 0.0)
             return graph.apply(node.op, *args) if args else node
@@ -104,6 +126,8 @@ def trace(learner: Learner) -> Rule:
     rule = _first(Rule(learner, graphs, varying))
     if type(learner).__module__.startswith("olu.learners."):  # they read nothing but their fields
         _built_in[kind] = rule
+    else:
+        require_pure(learner, _frozen(graphs), lambda: _frozen(_run(learner, varying)))
     return rule
 
 
@@ -120,7 +144,7 @@ def initial_state(learner: Learner) -> Any:
     try:
         state = learner.initial()
         if isinstance(state, tuple):
-            return fields.unflatten(state, {k: float(v) for k, v in fields.flatten(state).items()})
+            return fields.unflatten(state, {k: _float(v) for k, v in fields.flatten(state).items()})
         problem = f"it is a {type(state).__name__}"
     except (AttributeError, TypeError) as error:
         problem = str(error)
@@ -153,9 +177,19 @@ def _frozen(graphs: _Graphs) -> Hashable:
     return assemble({Array(name, "float64"): value for name, value in named})
 
 
+def _float(value: Any) -> Any:
+    return value if is_traced(value) else float(value)
+
+
+def _jumps(node: Node) -> bool:
+    """Whether a small change in a coordinate's argument can make a large one in this value."""
+    picks = node.op == "where" and all(arg.op == "constant" for arg in node.args[1:])
+    return not node.weak and (picks or node.op in ("sign", "floor", "cast"))
+
+
 def _counts(field: str, new: Node, start: float) -> bool:
     """Whether a field is just the number of rounds so far."""
-    if start != 0 or new.op != "add":
+    if is_traced(start) or start != 0 or new.op != "add":
         return False
     return new.args[0].value == Array(Name("state", field), "float64") and is_constant(
         new.args[1], 1

@@ -13,7 +13,7 @@ from olu.compile.schedule import Sweep, squares, sweep
 from olu.kernels.graph import Node, lift
 from olu.kernels.program import Array, index, scalar
 from olu.step import precision, update
-from olu.step.formats import FORMATS, Format
+from olu.step.formats import Format
 from olu.step.noise import Noise
 from olu.step.options import Options
 from olu.step.words import PER_TENSOR, Word
@@ -46,12 +46,13 @@ Measures = Callable[[Traced], Mapping[str, Any]]
 class Step:
     """Get one from `step_for`."""
 
-    def __init__(self, rule: Rule, options: Options, dtype: str, gradient: str, count: str) -> None:
+    def __init__(
+        self, rule: Rule, options: Options, codes: tuple, dtype: str, gradient: str, count: str
+    ) -> None:
         self.rule, self.options, self.dtype, self.gradient_dtype = rule, options, dtype, gradient
         self.working = precision.working_dtype(dtype)
         self.fields, self.scalar_fields, self.counters = rule.stored(options.query == "uniform")
-        self.kinds = {field: rule.kinds[field] for field in self.fields}
-        self.format = Format(self.fields, self.working, FORMATS[options.state](self.kinds))
+        self.format = Format(self.fields, self.working, codes)
         self.memory = list(update.initial_memory(options, rule, dict.fromkeys(rule.settings)))
 
         words = [Word("step", count, PER_TENSOR)]
@@ -158,7 +159,7 @@ class Step:
 
 
 step_for = functools.lru_cache(512)(Step)
-"""Takes a rule, options whose floats are all 0, and the dtypes of weight, gradient and count."""
+"""Takes a rule, options with every float 0, codes, and dtypes: weight, gradient and count."""
 
 
 def key(field: str) -> str:

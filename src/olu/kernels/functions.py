@@ -18,7 +18,7 @@ _LN2_LOW = -2.1219444005469058277e-4
 
 
 @functools.lru_cache(1024)
-def lower(program: Program, names: tuple = ()) -> Program:
+def lower(program: Program, has_float16: bool = True, names: tuple = ()) -> Program:
     """The program in primitives, with each table named by its position in `program.tables`.
 
     Programs that differ only in their names thus share a kernel.
@@ -34,6 +34,8 @@ def lower(program: Program, names: tuple = ()) -> Program:
             value = names.index(value) if op == "scalar" else renamed(value)
         if op == "constant":
             nodes.append(constant(constant_value(dtype, value), dtype))
+        elif op == "cast" and not has_float16 and "float16" in (dtype, args[0].dtype):
+            nodes.append((_to_float16 if dtype == "float16" else _from_float16)(*args))
         elif op in _COMPOSITE or (op == "abs" and not is_float(dtype)):
             nodes.append(lift(_COMPOSITE.get(op, _integer_abs)(*args)).astype(dtype))
         else:
@@ -43,10 +45,28 @@ def lower(program: Program, names: tuple = ()) -> Program:
         {names.index(name): Reduction(kind, nodes[at]) for name, kind, at in program.reductions},
         when=None if program.when is None else nodes[program.when],
         until=None if program.until is None else nodes[program.until],
-        then=program.then and lower(program.then, names),
+        then=program.then and lower(program.then, has_float16, names),
         repeats=program.repeats,
         narrow=program.narrow,
     )
+
+
+def _from_float16(x: Node) -> Node:
+    bits = x.view("int16").astype("int32")
+    size = bits & 0x7FFF
+    wide = where(size < 0x7C00, (size << 13) + (112 << 23), size << 13 | 0x7F800000)
+    wide = where(size < 0x400, (size.astype("float32") * 2.0**-24).view("int32"), wide)
+    return (wide | bits & -(2**31)).view("float32")
+
+
+def _to_float16(x: Node) -> Node:
+    """To the nearest, with ties to even."""
+    bits = x.view("int32")
+    size = bits & 0x7FFFFFFF
+    short = size - (112 << 23) + 0xFFF + (size >> 13 & 1) >> 13
+    short = where(size < 113 << 23, (abs(x) + 0.5).view("int32") - 0x3F000000, short)
+    short = where(size > 0x7F800000, 0x7E00, where(size >= 143 << 23, 0x7C00, short))
+    return (short | bits >> 16 & 0x8000).astype("int16").view("float16")
 
 
 def _integer_abs(x: Node) -> Node:

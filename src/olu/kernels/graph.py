@@ -91,6 +91,11 @@ class Node:
             return constant(self.value, dtype)
         return Node("cast", dtype, self)
 
+    @property
+    def name(self) -> Any:
+        """Of an input."""
+        return self.value if self.op == "scalar" else self.value.name
+
     def with_args(self, args: Iterable["Node"]) -> "Node":
         """The same operation on other arguments."""
         return Node(self.op, self.dtype, *args, value=self.value, weak=self.weak)

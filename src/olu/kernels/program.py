@@ -180,8 +180,7 @@ def constant_value(dtype: str, bits: bytes) -> Any:
 
 def inputs(roots: Iterable[Any]) -> set[Any]:
     """The names of the arrays and scalars that the roots depend on."""
-    leaves = (node.value for node in walk(roots) if node.op in ("array", "first", "scalar"))
-    return {leaf.name if isinstance(leaf, Array) else leaf for leaf in leaves}
+    return {node.name for node in walk(roots) if node.op in ("array", "first", "scalar")}
 
 
 def live(carried: Mapping[Any, Any], roots: Iterable[Any]) -> set[Any]:

@@ -47,8 +47,15 @@ class Learner:
         raise NotImplementedError(f"{type(self).__name__} must define play(self, state)")
 
 
+def is_traced(value: Any) -> bool:
+    """Whether a hyperparameter is an array of JAX's or a traced value, which may have no number."""
+    return hasattr(value, "aval") or getattr(value, "weak", None) is True
+
+
 def require(name: str, value: float, low: float, high: float = math.inf, ends: str = "[)") -> None:
     """Refuse a hyperparameter outside an interval. `ends` says which ends belong to it."""
+    if is_traced(value):
+        return
     above = value >= low if ends[0] == "[" else value > low
     below = value <= high if ends[1] == "]" else value < high
     if not (above and below):

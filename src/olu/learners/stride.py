@@ -11,13 +11,6 @@ from olu.ops import Value
 _FADE = 0.999  # of the distance travelled, each round
 
 
-class _TracedAdam(RatioAdam):
-    """Inside a kernel the settings are traced values, which cannot be checked."""
-
-    def __post_init__(self) -> None:
-        pass
-
-
 @dataclass(frozen=True)
 class Stride(Learner):
     """Optimistic, cautious Adam, whose stride grows with the distance a weight has travelled.
@@ -49,7 +42,7 @@ class Stride(Learner):
         require("longest", self.longest, 1)
 
     def observe(self, state: State, loss: Value) -> State:
-        adam = _TracedAdam(self.betas, self.eps)
+        adam = RatioAdam(self.betas, self.eps)
         moments = adam.observe(state.adam, loss)
         unbias = ops.sqrt(1 - self.betas[1] ** moments.step)
         hint = -unbias * loss * ops.divide(1.0, adam.denominator(moments))

@@ -7,7 +7,6 @@ which are a piecewise linear logarithm that costs nothing.
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
 
 from olu import ops
 from olu.ops import Value
@@ -23,23 +22,51 @@ _INFINITY = 0x7F800000
 _SMALLEST_NORMAL = 0x00800000
 
 
-class Code(Protocol):
+class Code:
     """Stores `fields`, as float32 values in that order, in `words`."""
 
     fields: Sequence[str]
     words: Sequence[Word]
+    errors: Sequence[float]  # what one rounding of each field adds to an update's, as measured
 
-    def decode(self, words: Sequence[Value]) -> Sequence[Value]: ...
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Code) and self.words == other.words
 
-    def encode(self, values: Sequence[Value], noise: Noise, use: int) -> Sequence[Value]: ...
+    def __hash__(self) -> int:
+        return hash(self.words[0])
+
+    def decode(self, words: Sequence[Value]) -> Sequence[Value]:
+        raise NotImplementedError
+
+    def encode(self, values: Sequence[Value], noise: Noise, use: int) -> Sequence[Value]:
+        raise NotImplementedError
 
 
-class BFloat16:
-    """Any field, in 2 bytes: float32's range, with 8 significant bits."""
+class Float24(Code):
+    """Any field, in 3 bytes: float32's range, with 16 significant bits."""
+
+    errors = (1e-5,)
 
     def __init__(self, field: str) -> None:
-        self.fields: Sequence[str] = [field]
-        self.words: Sequence[Word] = [Word(f"{field}_bfloat16", "int16")]
+        self.fields = [field]
+        self.words = [Word(f"{field}_high", "int16"), Word(f"{field}_low", "uint8")]
+
+    def decode(self, words: Sequence[Value]) -> Sequence[Value]:
+        return [_float(ops.cast(words[0], "int32") << 16 | ops.cast(words[1], "int32") << 8)]
+
+    def encode(self, values: Sequence[Value], noise: Noise, use: int) -> Sequence[Value]:
+        bits = precision.nudged(ops.flush(values[0]), noise.below(use, 8))
+        return ops.cast(bits >> 16, "int16"), ops.cast(bits >> 8 & 0xFF, "uint8")
+
+
+class BFloat16(Code):
+    """Any field, in 2 bytes: float32's range, with 8 significant bits."""
+
+    errors = (0.0025,)
+
+    def __init__(self, field: str) -> None:
+        self.fields = [field]
+        self.words = [Word(f"{field}_bfloat16", "int16")]
 
     def decode(self, words: Sequence[Value]) -> Sequence[Value]:
         return [precision.widen(words[0], "bfloat16")]
@@ -49,7 +76,7 @@ class BFloat16:
         return [precision.narrow(ops.flush(values[0]), "bfloat16", own)]
 
 
-class RatioAndScale:
+class RatioAndScale(Code):
     """Both in one int32: the ratio's sign, the scale's top 19 bits, and 12 for the ratio's size.
 
     Those 12 divide `z = KNEE / (KNEE + |ratio|)` evenly, so they are densest near 0 and still
@@ -57,6 +84,7 @@ class RatioAndScale:
     between powers of two, and its own exact inverse.
     """
 
+    errors = 0.0007, 0.00012
     KNEE = 0.75  # between Adam's usual ratio, 0.2, and that of its first steps, 3 to 6
     _REACH = 2048.0  # the largest 1 / z, so ratios are cut at 1535.25
     _FLIP = 2 * _ONE
@@ -66,8 +94,8 @@ class RatioAndScale:
     _SCALE = _MAGNITUDE ^ _RATIO
 
     def __init__(self, ratio: str, scale: str) -> None:
-        self.fields: Sequence[str] = [ratio, scale]
-        self.words: Sequence[Word] = [Word(f"{ratio}_and_{scale}", "int32")]
+        self.fields = [ratio, scale]
+        self.words = [Word(f"{ratio}_and_{scale}", "int32")]
 
     def decode(self, words: Sequence[Value]) -> Sequence[Value]:
         (word,) = words
@@ -86,15 +114,16 @@ class RatioAndScale:
         return [ops.where(shifted + scale < math.inf, word, _NAN)]
 
 
-class LinearBlock:
+class LinearBlock(Code):
     """A signed field in 1 byte: a whole multiple of a step that a block of coordinates shares."""
 
+    errors = (0.007,)
     _LEVELS = 126  # one spare, for the slack in rounding the step
     _GRID = 384.0  # near it, a float's 15 lowest bits are its fraction
 
     def __init__(self, field: str) -> None:
-        self.fields: Sequence[str] = [field]
-        self.words: Sequence[Word] = [
+        self.fields = [field]
+        self.words = [
             Word(f"{field}_multiple", "int8"),
             Word(f"{field}_unit", "int16", ops.BLOCK),
         ]
@@ -114,7 +143,7 @@ class LinearBlock:
         return ops.cast(multiple, "int8"), ops.cast(unit, "int16")
 
 
-class LogarithmicBlock:
+class LogarithmicBlock(Code):
     """A positive field in 1 byte: 0, or one of 255 levels down from the largest in its block.
 
     A slow average moves far less than one level in a step, so its error is a random walk, with a
@@ -122,12 +151,13 @@ class LogarithmicBlock:
     value, the top is kept precisely enough not to shake them, and the dither is even over time.
     """
 
+    errors = (0.0011,)
     _STEPS = 254
     _DEPTH = 0xFF  # of the block's word: 5 bits of exponent and 3 of mantissa. The rest is the top.
 
     def __init__(self, field: str) -> None:
-        self.fields: Sequence[str] = [field]
-        self.words: Sequence[Word] = [
+        self.fields = [field]
+        self.words = [
             Word(f"{field}_level", "uint8"),
             Word(f"{field}_range", "int32", ops.BLOCK),
         ]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from olu.learners import Learner
+from olu.learners.base import is_traced
 from olu.ops import Value
 
 
@@ -36,7 +37,8 @@ def _mapped(learner: Learner, prefix: str, replace: Callable, build: Callable) -
     """Its fields, and whatever `__post_init__` derived from them, which must not be compiled in."""
     if not isinstance(learner, Learner):
         settings(learner)
-    floats = _float_fields(type(learner))
+    learner_type: type = type(learner)
+    floats = _float_fields(learner_type)
 
     def visit(value: Any, name: str, is_float: bool) -> Any:
         if type(value) is float:
@@ -48,6 +50,8 @@ def _mapped(learner: Learner, prefix: str, replace: Callable, build: Callable) -
             return value if build is _as_learner else repr(value)
         if isinstance(value, Learner):
             return _mapped(value, f"{name}_", replace, build)
+        if is_traced(value) and "float" in str(value.dtype):
+            return replace(name, value)
         if getattr(value, "shape", None) == ():
             return visit(value.item(), name, is_float)
         if is_float and isinstance(value, numbers.Real):  # `clip=1` must not get its own kernel

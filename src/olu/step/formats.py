@@ -1,6 +1,7 @@
 """Storage formats: how a learner's per-coordinate state is kept between steps."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from olu import ops
@@ -21,57 +22,64 @@ class Format:
     def __init__(self, fields: Collection[str], dtype: str, chosen: Sequence[codes.Code]) -> None:
         covered = {field for code in chosen for field in code.fields}
         self.codes, self._dtype = chosen, dtype
-        self._full = [field for field in fields if field not in covered]
+        self.full = [field for field in fields if field not in covered]
+        self.fields = {*covered, *self.full}
         self.words = [word for code in chosen for word in code.words]
-        self.words += [Word(field, dtype) for field in self._full]
+        self.words += [Word(field, dtype) for field in self.full]
+
+    def without(self, fields: Collection[str]) -> "Format":
+        """The format of the other fields."""
+        others = [code for code in self.codes if code.fields[0] not in fields]
+        return Format([field for field in self.full if field not in fields], self._dtype, others)
 
     def decode(self, words: Mapping[str, Value]) -> dict[str, Value]:
-        fields = {field: words[field] for field in self._full}
+        fields = {field: words[field] for field in self.full}
         for code in self.codes:
             values = code.decode([words[word.name] for word in code.words])
             fields |= zip(code.fields, (ops.cast(v, self._dtype) for v in values), strict=True)
         return fields
 
     def encode(self, fields: Mapping[str, Value], noise: Noise) -> dict[str, Value]:
-        words = {field: ops.flush(fields[field]) for field in self._full}
+        words = {field: ops.flush(fields[field]) for field in self.full}
         for use, code in enumerate(self.codes, _FIRST_USE):
             values = code.encode([ops.cast(fields[f], "float32") for f in code.fields], noise, use)
             words |= zip((word.name for word in code.words), values, strict=True)
         return words
 
 
-def _compact(kinds: Kinds) -> list[codes.Code]:
-    """A ratio and a scale share 4 bytes. A scale alone needs more than 2, and stays in full."""
-    ratios, scales, others = _by_kind(kinds)
-    pairs: list[codes.Code] = [*map(codes.RatioAndScale, ratios, scales)]
-    return [*pairs, *map(codes.BFloat16, ratios[len(scales) :] + others)]
+FORMATS = {"full": 0.0, "compact": 0.005, "8bit": 0.04}
+"""By the name that `state=` takes, the error of an update as a share of its norm."""
 
 
-def _eight_bit(kinds: Kinds) -> list[codes.Code]:
-    """A byte for a ratio or a scale. Others get 2: a field that is a divisor must not become 0."""
-    ratios, scales, others = _by_kind(kinds)
-    blocks: list[codes.Code] = [*map(codes.LinearBlock, ratios)]
-    return [*blocks, *map(codes.LogarithmicBlock, scales), *map(codes.BFloat16, others)]
+def choose(
+    name: str, kinds: Kinds, memory: Mapping[str, float], jumps: bool
+) -> tuple[codes.Code, ...]:
+    """The shortest codes that keep within a format's error. The other fields stay in full.
+
+    Rounding errors add up as a random walk over a field's `memory`, in steps. If the rule `jumps`,
+    as a sign does, an error `e` flips a share of about `e` of the updates, which is `sqrt(e)`.
+    """
+    allowed = FORMATS[name] ** 2 / 2 if jumps else FORMATS[name]
+    chosen, left = [], {field for field, kind in kinds.items() if kind != "exact"}
+    allowed /= math.sqrt(max(len(left), 1))
+    for code in _candidates(kinds, blocks=name == "8bit"):
+        errors = zip(code.fields, code.errors, strict=True)
+        if all(f in left and error * math.sqrt(memory[f]) <= allowed for f, error in errors):
+            chosen.append(code)
+            left -= set(code.fields)
+    return tuple(chosen)
 
 
-def _by_kind(kinds: Kinds) -> list[list[str]]:
-    return [[f for f in kinds if kinds[f] == wanted] for wanted in ("ratio", "scale", None)]
-
-
-FORMATS: dict[str, Callable[[Kinds], list[codes.Code]]] = {
-    "full": lambda kinds: [],
-    "compact": _compact,
-    "8bit": _eight_bit,
-}
-"""By the name that `state=` takes, the codes for a learner's fields."""
+def _candidates(kinds: Kinds, blocks: bool) -> list[codes.Code]:
+    """Shortest first. A field of no kind gets no block code: it may divide, and must not be 0."""
+    ratios, scales = ([f for f in kinds if kinds[f] == kind] for kind in ("ratio", "scale"))
+    special: list[codes.Code] = [*map(codes.RatioAndScale, ratios, scales)]
+    if blocks:
+        special[:0] = [*map(codes.LinearBlock, ratios), *map(codes.LogarithmicBlock, scales)]
+    return [*special, *map(codes.BFloat16, kinds), *map(codes.Float24, kinds)]
 
 
 def found_in(keys: Collection[str], kinds: Kinds, dtype: str) -> Format:
     """The format of a state that has these keys. It leaves out the fields that the state lacks."""
-    found = {
-        code.words[0].name: code
-        for choose in FORMATS.values()
-        for code in choose(kinds)
-        if all(word.name in keys for word in code.words)
-    }
-    return Format([field for field in kinds if field in keys], dtype, list(found.values()))
+    found = [c for c in _candidates(kinds, blocks=True) if all(w.name in keys for w in c.words)]
+    return Format([field for field in kinds if field in keys], dtype, found)

@@ -25,16 +25,28 @@ def widen(stored: Value, dtype: str) -> Value:
 
 
 def narrow(value: Value, dtype: str, noise: Noise | None) -> Value:
-    """Round for storage: to the nearest, or with `noise` at random and right on average."""
+    """Round for storage: to the nearest, or with `noise` at random and right on average.
+
+    Random rounding never makes a finite number infinite.
+    """
+    if dtype == "bfloat16" and noise is not None:
+        return ops.cast(nudged(value, noise.below(_USE, 16)) >> 16, "int16")
     if dtype == "bfloat16":
         bits = ops.bitcast(value, "int32")
-        nudge = 0x7FFF + (bits >> 16 & 1) if noise is None else noise.below(_USE, 16)
         # A carry out of a NaN's payload would turn it into a number.
-        return ops.cast(ops.where(value == value, bits + nudge, 0x7FC00000) >> 16, "int16")
+        bits = ops.where(value == value, bits + (0x7FFF + (bits >> 16 & 1)), 0x7FC00000)
+        return ops.cast(bits >> 16, "int16")
     if dtype == "float16" and noise is not None:
         exponent = ops.maximum(ops.bitcast(value, "int32") & 0x7F800000, 127 - 14 << 23)
         spacing = ops.bitcast(exponent - (10 << 23), "float32")
         inverse = ops.bitcast((254 << 23) - ops.bitcast(spacing, "int32"), "float32")
         nudge = ops.cast(noise.below(_USE, 13), "float32") * 2.0**-13
-        value = ops.floor(ops.fma(value, inverse, nudge)) * spacing
+        rounded = ops.clip(ops.floor(ops.fma(value, inverse, nudge)) * spacing, -65504.0, 65504.0)
+        value = ops.where(exponent == 0x7F800000, value, rounded)
     return ops.cast(value, dtype)
+
+
+def nudged(value: Value, nudge: Value) -> Value:
+    """A float32's bits with a nudge added, but none from the largest bfloat16 on, or to NaN."""
+    bits = ops.bitcast(value, "int32")
+    return ops.where(bits & 0x7FFFFFFF < 0x7F7F0000, bits + nudge, bits)

@@ -20,6 +20,7 @@ plain_tensors = torch._C.DisableTorchFunctionSubclass
 no_inference_mode = functools.partial(torch._C._InferenceMode, False)
 no_autocast = torch._C._DisableAutocast
 increment_version = torch._C._increment_version  # the public one only adds a Python call
+version_of = operator.attrgetter("_version")
 is_zero_tensor = torch.Tensor._is_zerotensor
 sparse_parts = torch.Tensor._indices, torch.Tensor._values  # the public ones need it coalesced
 guard_holds = TensorGuards.check
@@ -50,14 +51,27 @@ def hooks_if_any(step: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def caller(module: str, depth: int = 16) -> Any:
-    """The nearest frame of a module's code among the callers, or None. Wrappers give no sign."""
-    frame = sys._getframe(1) if module in sys.modules else None
-    for _ in range(depth):
-        if frame is None or frame.f_globals.get("__name__") == module:
-            return frame
+def callers(*modules: str) -> Iterator[Any]:
+    """The frames of these modules' code among the callers. Wrappers give no other sign."""
+    frame = sys._getframe(1) if any(map(sys.modules.__contains__, modules)) else None
+    while frame is not None:
+        if frame.f_globals.get("__name__") in modules:
+            yield frame
         frame = frame.f_back
-    return None
+
+
+def tell_accelerate(was_skipped: Callable[[], bool]) -> None:
+    """Its wrapper takes every call of `step` for a step, and its scheduler would move on."""
+    for frame in callers("accelerate.optimizer"):
+        if (wrapper := frame.f_locals.get("self")) is not None:
+            wrapper._is_overflow = skipped = was_skipped()
+            wrapper._accelerate_step_called = not skipped
+
+
+def saved_buffers(module: torch.nn.Module) -> list[tuple[dict, str]]:
+    """The table and the name of each of a module's own buffers that its `state_dict` has."""
+    passing = module._non_persistent_buffers_set
+    return [(module._buffers, name) for name in module._buffers if name not in passing]
 
 
 # Distributed training

@@ -66,13 +66,19 @@ def peers(param: Any) -> tuple[Any, ...]:
         return ()
     mesh = param.device_mesh
     cuts = (axis for axis, placement in enumerate(param.placements) if not placement.is_replicate())
-    return tuple((mesh.get_group(axis), mesh.device_type) for axis in cuts)
+    return tuple((mesh.get_group(axis), device_of(param)) for axis in cuts)
+
+
+def device_of(param: Any) -> torch.device:
+    """This rank's device in a parameter's mesh. Its part may be offloaded to the CPU."""
+    own, kind = local(param).device, param.device_mesh.device_type
+    return own if own.type == kind else torch.device(kind, torch.accelerator.current_device_index())
 
 
 def reduce_over(value: torch.Tensor, groups: tuple[Any, ...], kind: str = "sum") -> torch.Tensor:
     """Reduce over the process groups that `peers` gave."""
-    for group, device_type in groups:
-        value = value.to(device_type, copy=True)
+    for group, device in groups:
+        value = value.to(device, copy=True)
         torch.distributed.all_reduce(
             value, getattr(torch.distributed.ReduceOp, kind.upper()), group
         )
@@ -84,3 +90,43 @@ def drop_gathered_copies(params: Iterable[Any]) -> None:
     if any(map(is_sharded, params)):
         for module in _compat.fsdp_modules():  # those of other models only gather theirs again
             module.reshard()
+
+
+# Each of these gives an optimizer only a part of the gradients, as plain tensors.
+_PARTITIONERS = {
+    "torch.distributed.optim.zero_redundancy_optimizer": "ZeroRedundancyOptimizer",
+    "deepspeed.runtime.zero.stage_1_and_2": "DeepSpeed's ZeRO",
+    "deepspeed.runtime.zero.stage3": "DeepSpeed's ZeRO",
+    "deepspeed.runtime.bf16_optimizer": "DeepSpeed's BF16_Optimizer",
+    "deepspeed.runtime.pipe.engine": "DeepSpeed's pipeline",
+    "fairscale.optim.oss": "FairScale's OSS",
+    "megatron.core.optimizer.distrib_optimizer": "Megatron's DistributedOptimizer",
+    "megatron.core.optimizer.optimizer": "Megatron's optimizers",
+}
+
+
+def partitioner(params: Iterable[Any] = ()) -> str | None:
+    """The name of a known wrapper that hides a part of the model from the caller."""
+    found = [
+        _PARTITIONERS[frame.f_globals["__name__"]] for frame in _compat.callers(*_PARTITIONERS)
+    ]
+    for param in params:
+        found += ["FullyShardedDataParallel"] * _compat.is_flattened(param)
+        found += ["DeepSpeed's ZeRO"] * hasattr(param, "ds_id")
+    return found[0] if found else None
+
+
+def refuse_clipping(wrapper: str | None) -> None:
+    if wrapper:
+        raise ValueError(
+            f"max_grad_norm cannot see all gradients under {wrapper}. Clip with that wrapper's own "
+            "option, or with clip_grad_norm_ on the whole model."
+        )
+
+
+def as_peers(group: Any, device: torch.device) -> tuple[Any, ...]:
+    """A user's process group in the form of `peers`, for tensors that are on this device."""
+    if group is None:
+        return ()
+    is_nccl = torch.distributed.get_backend(group) == "nccl"
+    return ((group, "cuda" if is_nccl and device.type != "cuda" else device),)

@@ -14,6 +14,7 @@ import torch
 from olu.compile.names import LR, Name
 from olu.compile.rule import Rule, initial_state, trace
 from olu.compile.step import Step, step_for
+from olu.compile.storage import codes_for
 from olu.learners import Learner
 from olu.learners.ftrl import in_ratio_form
 from olu.step import fields, options
@@ -48,7 +49,7 @@ class Learners:
         """The name of a learner that the keys of a group can turn into this one."""
         values = learner_defaults(learner)
         self._rules.setdefault(fields.describe(learner)[0], trace(learner))
-        self.start(learner)
+        self.start(learner, keep=True)
         for name, known in self.by_name.items():
             if type(known) is type(learner) and _with(known, values) == _with(learner, values):
                 return name
@@ -68,12 +69,12 @@ class Learners:
             self._rules[kind] = trace(learner)
         return self._rules[kind]
 
-    def start(self, learner: Learner) -> dict[str, Any]:
+    def start(self, learner: Learner, keep: bool = False) -> dict[str, Any]:
         """The initial state, by field."""
         kind, floats = fields.describe(learner)
-        if (key := (kind, *floats.values())) not in self._starts:
-            self._starts[key] = fields.flatten(initial_state(learner))
-        return self._starts[key]
+        key = kind, *floats.values()
+        start = self._starts.get(key) or fields.flatten(initial_state(learner))
+        return self._starts.setdefault(key, start) if keep else start
 
 
 class Group:
@@ -101,7 +102,7 @@ class Group:
         return self.learner if self.options.state == "full" else in_ratio_form(self.learner)
 
     def step(self, dtype: str, gradient: str, count: str = "float64") -> Step:
-        return step_for(self.rule, self.options, dtype, gradient, count)
+        return step_for(self.rule, self.options, self._codes, dtype, gradient, count)
 
     def refresh(self, group: Mapping[str, Any]) -> bool:
         """Read the group again. True if it may have changed."""
@@ -124,6 +125,9 @@ class Group:
         else:
             self._read_options(group)
             lasting = _is_immutable(values)
+        if not (same_options and same_fields):
+            self._codes = codes_for(self.rule, self.options, self.settings, self._start)
+            self.kernels = self.rule, self.options, self._codes, self.clips
         self._seen = values if lasting else ()
         return True
 
@@ -155,17 +159,22 @@ class Group:
         stored = self.stored_form
         kind = self._kind if stored is self.learner else fields.describe(stored)[0]
         self.rule = self.learners.rule(stored, kind, self._first)
-        self.kernels = self.rule, self.options, self.clips
+        self._start = self.learners.start(stored) if self.options.state != "full" else {}
 
 
-def labelled(param_groups: Sequence[Mapping[str, Any]]) -> Iterator[tuple[int, torch.Tensor, str]]:
-    """Each parameter, with its group's number and what an error should call it."""
+def labelled(
+    param_groups: Sequence[Mapping[str, Any]], known: Mapping[int, str] | None = None
+) -> Iterator[tuple[int, torch.Tensor, str]]:
+    """Each parameter, with its group's number and what an error should call it.
+
+    `known` has the names that a module gave, by id.
+    """
     seen = set()
     for number, group in enumerate(param_groups):
         names = group.get("param_names", ())
         for at, param in enumerate(group["params"]):
-            label = f"parameter {names[at]!r}" if at < len(names) else ""
-            label = label or f"parameter {at} of group {number}"
+            name = names[at] if at < len(names) else known and known.get(id(param))
+            label = f"parameter {name!r}" if name else f"parameter {at} of group {number}"
             if id(param) in seen:
                 raise ValueError(f"{label} is listed twice, and would be stepped twice")
             seen.add(id(param))

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -12,11 +12,13 @@ from torch.optim.optimizer import ParamsT
 from olu.learners import Learner
 from olu.learners.base import require
 from olu.step.options import FIELDS, OURS
-from olu.torch import _compat
+from olu.torch import _compat, distributed
+from olu.torch.engine.buffers import Buffers
 from olu.torch.engine.engine import Engine, Observer
 from olu.torch.groups import NOTE, Group, Learners, learner_defaults, plain, refuse_idle_keys
 from olu.torch.state import checkpoint, migration
 
+Params: TypeAlias = ParamsT | torch.nn.Module
 _Init = TypeVar("_Init", bound=Callable[..., None])
 
 
@@ -29,6 +31,7 @@ def takes_options(init: _Init) -> _Init:
         for name, field in FIELDS.items()
         if name not in signature.parameters
     ]
+    named += [inspect.Parameter("process_group", rest.KEYWORD_ONLY, default=None)]
     named += [rest.replace(name="fields")] * ("learner" in signature.parameters)
     init.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
     return init
@@ -40,8 +43,8 @@ class OLU(torch.optim.Optimizer):
     The learner's fields and these options are keys of `param_groups`, read at every step.
 
     Args:
-        params: parameters, named parameters or groups, as for any torch optimizer. A group may
-            have a `learner` of its own, of any class.
+        params: a module, or as for any torch optimizer its parameters, named or in groups. A
+            group may have a `learner` of its own, of any class.
         learner: sees each coordinate's gradients as its losses.
         lr: a float or a one-element tensor.
         weight_decay: as in AdamW, or without `decoupled_weight_decay` added to the gradient.
@@ -51,9 +54,12 @@ class OLU(torch.optim.Optimizer):
         query: where along each update the next gradient is taken: at its "end", at a "uniform"
             fraction (Theorem 4.1), or at an "exponential" multiple, which then is the update.
         ema: the decay of a bias-corrected average of the weights, which `eval()` puts in place.
+            Given a module, its floating-point buffers are averaged too.
         state: "full", or "compact" or "8bit" to save memory.
         seed: of the rounding and the query points.
         rounding: of 16-bit weights, "stochastic" or "nearest". The latter loses small updates.
+        process_group: ranks that hold other parameters of the model, as plain tensors. The norm is
+            summed over them too.
         **fields: replace the learner's.
 
     >>> import olu, torch
@@ -67,7 +73,7 @@ class OLU(torch.optim.Optimizer):
 
     @takes_options
     def __init__(
-        self, params: ParamsT, learner: Learner, lr: float | torch.Tensor, **options: Any
+        self, params: Params, learner: Learner, lr: float | torch.Tensor, **options: Any
     ) -> None:
         names = options.keys() & learner_defaults(learner).keys()
         if own := {name: plain(name, options.pop(name)) for name in names}:
@@ -78,13 +84,17 @@ class OLU(torch.optim.Optimizer):
         self, params: Any, learner: Learner, named: dict[str, Any], options: dict[str, Any]
     ) -> None:
         """`named` has a constructor's own arguments, and `options` the others that it was given."""
-        if unknown := sorted(options.keys() - FIELDS.keys()):
+        if unknown := sorted(options.keys() - {*FIELDS, "process_group"}):
             name = type(self).__name__
             raise TypeError(f"{name}() got an unexpected keyword argument {unknown[0]!r}")
         self._engine = Engine(Learners(learner), _new_sparse_batch)
         self._given = {name: options[name] for name in OURS if name in options}
         defaults = {"lr": None} | learner_defaults(learner)
         defaults |= {name: field.default for name, field in FIELDS.items()}
+        if isinstance(params, torch.nn.Module):
+            self._engine.names = {id(param): name for name, param in params.named_parameters()}
+            buffers, params = Buffers(params), params.parameters()
+            self._engine.buffers = buffers if buffers.places else None
         super().__init__(params, defaults | named | options)
 
     @_compat.hooks_if_any
@@ -144,7 +154,7 @@ class OLU(torch.optim.Optimizer):
         return self.train(False)
 
     def train(self, mode: bool = True) -> Self:
-        """Put the training weights back, exactly."""
+        """Put the training weights back, exactly, but keep any that were written in eval mode."""
         self._engine.set_mode(self, mode)
         return self
 
@@ -161,14 +171,12 @@ class OLU(torch.optim.Optimizer):
         group = Group(self._engine.learners, self.defaults | values)
         if group.device_lr is None:
             require("lr", plain("lr", (self.defaults | values)["lr"]), 0)
-        if group.clips and _compat.caller("torch.distributed.optim.zero_redundancy_optimizer"):
-            raise ValueError(
-                "max_grad_norm cannot see all gradients under ZeroRedundancyOptimizer. Call "
-                "clip_grad_norm_ on the model's parameters instead."
-            )
+        if group.clips:
+            distributed.refuse_clipping(self._engine.partitioner)
         param_group.update(values)
         super().add_param_group(param_group)
-        param_group.pop("learner", None)  # groups hold only what a checkpoint can
+        for name in checkpoint.ARGUMENTS:
+            param_group.pop(name, None)
         self._engine.last_groups = list(self.param_groups)
 
     @_compat.uncompiled
@@ -181,14 +189,14 @@ class OLU(torch.optim.Optimizer):
         def finish(_: Any, saved: dict[str, Any]) -> None:
             checkpoint.finish(saved, self._engine.groups(self), self, self.skipped_steps)
 
-        with self._engine.lock, self.register_state_dict_post_hook(finish, prepend=True):
+        with self._engine.atomic.lock, self.register_state_dict_post_hook(finish, prepend=True):
             self._engine.catch_up(self)
             return super().state_dict()
 
     @_compat.uncompiled
     def torch_state_dict(self) -> dict[str, Any]:
         """A checkpoint as `torch.optim.AdamW` writes it, from any storage format."""
-        with self._engine.lock:
+        with self._engine.atomic.lock:
             self._engine.catch_up(self)
             return checkpoint.for_torch(super().state_dict(), self._engine.groups(self), self)
 
@@ -202,13 +210,14 @@ class OLU(torch.optim.Optimizer):
             groups = [{"params": group["params"]} for group in saved["param_groups"]]
             return {"state": {checkpoint.Loaded: loaded}, "param_groups": groups}
 
-        with self._engine.lock, self.register_load_state_dict_pre_hook(read):
-            super().load_state_dict(state_dict)
+        with self.register_load_state_dict_pre_hook(read):
+            self._engine.atomic(super().load_state_dict, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         self._engine.catch_up(self)
         ours = {"learners": self._engine.learners, "_given": self._given, "training": self.training}
-        return super().__getstate__() | ours | {"skipped_steps": self.skipped_steps}
+        ours |= {"skipped_steps": self.skipped_steps, "buffers": self._engine.buffers}
+        return super().__getstate__() | ours
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """For copies, and for torch's loader, which a wrapper may call in place of ours."""
@@ -216,12 +225,14 @@ class OLU(torch.optim.Optimizer):
         if is_copy := "learners" in state:
             self._engine = Engine(state.pop("learners"), _new_sparse_batch)
             self._engine.clipping.skipped = state.pop("skipped_steps")
+            self._engine.buffers = state.pop("buffers", None)
         elif loaded := state["state"].get(checkpoint.Loaded):
             state = {"state": loaded.state, "param_groups": loaded.groups}
             self._engine.clipping.skipped = loaded.skipped
         else:
             checkpoint.refuse_rounded(state["state"], self._engine.groups(self), self)
         self._engine.training = state.pop("training", not checkpoint.in_eval_mode(state["state"]))
+        self._engine.versions = {}  # the weights may be loaded next, which is no change to them
         defaults = dict(state["defaults"] if is_copy else self.defaults)
         super().__setstate__(state | {"state": defaultdict(dict, state["state"])})
         if "differentiable" not in defaults:  # torch adds it, and our constructor takes none

@@ -4,11 +4,10 @@ import math
 from typing import Any
 
 import torch
-from torch.optim.optimizer import ParamsT
 
 from olu import learners
 from olu.torch.groups import plain
-from olu.torch.optimizer import OLU, takes_options
+from olu.torch.optimizer import OLU, Params, takes_options
 
 
 def _check(name: str, value: Any, below: float = math.inf, key: str = "") -> None:
@@ -35,7 +34,7 @@ class Adam(OLU):
     @takes_options
     def __init__(
         self,
-        params: ParamsT,
+        params: Params,
         lr: float | torch.Tensor = 1e-3,
         betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -87,7 +86,7 @@ class AdamW(Adam):
     @takes_options
     def __init__(
         self,
-        params: ParamsT,
+        params: Params,
         lr: float | torch.Tensor = 1e-3,
         betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -130,7 +129,7 @@ class BetaFTRL(OLU):
     @takes_options
     def __init__(
         self,
-        params: ParamsT,
+        params: Params,
         lr: float | torch.Tensor,
         beta: float = 0.9,
         eps: float = 1e-8,

@@ -12,7 +12,7 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-from olu.kernels.cpu import cache, loops, strips, threads
+from olu.kernels.cpu import cache, loops, strips, threads, vectors
 from olu.kernels.functions import lower
 from olu.kernels.program import Program
 
@@ -28,7 +28,7 @@ class Launch:
     def __init__(
         self, program: Program, tables: Mapping[Any, np.ndarray], stride: int = 0, keep: Any = None
     ) -> None:
-        lowered = lower(program)
+        lowered = lower(program, vectors.CONVERTS_FLOAT16)
         self._kernel = compile_kernel(lowered)
         self._call = ctypes.CFUNCTYPE(None, ctypes.c_int64)(self._kernel.address)
         bound = [tables[program.tables[at]] for at in lowered.tables]

@@ -53,8 +53,11 @@ def run(kernel: Any, frame: int, workers: int) -> None:
 @functools.cache
 def _openmp() -> Any:
     """The entry to the OpenMP library that torch loaded. GNU's and LLVM's both have this one."""
-    library = sys.modules["torch"]._C.__file__
-    if parallel := getattr(ctypes.CDLL(library), "GOMP_parallel", None):
+    library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
+    if hasattr(os, "register_at_fork") and hasattr(library, "omp_pause_resource_all"):
+        # End its threads before a fork, or any use of OpenMP in the child would wait for them.
+        os.register_at_fork(before=functools.partial(library.omp_pause_resource_all, 1))
+    if parallel := getattr(library, "GOMP_parallel", None):
         parallel.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_uint, ctypes.c_uint
         parallel.restype = None
     return parallel

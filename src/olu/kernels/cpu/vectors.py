@@ -18,7 +18,8 @@ from olu.kernels.program import Instruction, Program, constant_value
 from olu.ops import BLOCK
 
 I1, I32, I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
-_FLOATS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
+# A float16 is only loaded, converted and stored, so it travels as its bits.
+_FLOATS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
 
 # The builder's method for floats, and for integers.
 _ARITHMETIC = {
@@ -39,6 +40,9 @@ _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "fma": "fmuladd"
 
 REGISTER_BYTES = 64 if "+avx512f" in PROCESSOR[2].split(",") else 32
 """Of AVX-512, or else of AVX2. Narrower registers come in pairs."""
+
+CONVERTS_FLOAT16 = "x86" not in PROCESSOR[0] or {"+f16c", "+avx"} <= set(PROCESSOR[2].split(","))
+"""Without the instructions, LLVM would call a library function that Numba does not link."""
 
 FLUSHES = PROCESSOR[0].startswith("x86_64")
 """Whether kernels run with the processor flushing subnormal results to zero."""
@@ -201,6 +205,11 @@ class Vectors:
             return value
         if target == "bool":
             return self._compare("!=", source, value, self.constant(0, source))
+        halves = ir.VectorType(ir.HalfType(), self.lanes)
+        if source == "float16":
+            return self.builder.fpext(self.builder.bitcast(value, halves), self.type(target))
+        if target == "float16":
+            return self.builder.bitcast(self.builder.fptrunc(value, halves), self.type(target))
         old, new = np.dtype(source), np.dtype(target)
         if is_float(source) and is_float(target):
             method = "fpext" if new.itemsize > old.itemsize else "fptrunc"

@@ -12,8 +12,11 @@ from olu.compile.step import is_taken
 from olu.kernels.program import Array, Program, assemble, split_jobs
 from olu.torch.engine.devices import Column, Device, Launch, Table
 
-_SKIPPED = Name("overall", "skipped")
-_CELLS = SQUARES, LOSS_SCALE, FOUND_INF, _SKIPPED
+MOST_SKIPS = 100
+"""In a row, unless GradScaler is still lowering its scale. The run is dead by then."""
+
+_SKIPPED, _IN_A_ROW, _TAKEN = (Name("overall", name) for name in ("skipped", "in a row", "taken"))
+_CELLS = SQUARES, LOSS_SCALE, FOUND_INF, _SKIPPED, _IN_A_ROW, _TAKEN
 
 
 class Clipping:
@@ -23,12 +26,12 @@ class Clipping:
         self.tables: dict[torch.device, Table] = {}
         self._skipped_before = 0
         self._count: Launch | None = None
-        self._scaled = self._has_norm = False
+        self._scaled = self._has_norm = self.may_skip = False
 
     def columns(self, device: Device, count: int) -> dict[Name, Column]:
         """Columns that give each of `count` tensors the shared values."""
         if device.home not in self.tables:
-            self.tables[device.home] = Table([0, 1, 0, 0], device, np.float64)
+            self.tables[device.home] = Table([0, 1, 0, 0, 0, 1], device, np.float64)
             if len(self.tables) == 1:
                 self._first = self.tables[device.home]
                 self._counter = functools.partial(device.bind, _counting(), self.columns(device, 1))
@@ -39,7 +42,7 @@ class Clipping:
     def decide(self, has_norm: bool, loss_scale: Any, found_inf: Any) -> None:
         """Call it once `SQUARES` is known, and before the step's kernels."""
         scaled = loss_scale is not None or found_inf is not None
-        if not (has_norm or scaled or self._has_norm or self._scaled):
+        if not (has_norm or scaled or self.may_skip):
             return
         for table in self.tables.values() if self._has_norm and not has_norm else ():
             table.tensor[0].fill_(0)
@@ -47,9 +50,19 @@ class Clipping:
             _put(table.tensor[1], 1 if loss_scale is None else loss_scale)
             _put(table.tensor[2], 0 if found_inf is None else found_inf)
         self._scaled, self._has_norm = scaled, has_norm
-        if (scaled or has_norm) and self.tables:
+        self.may_skip = (scaled or has_norm) and bool(self.tables)
+        if self.may_skip:
             self._count = self._count or self._counter()
             self._count(self._job, 0)
+
+    @property
+    def is_taken(self) -> Any:
+        """Whether the last step was. If it may not have been, this is a tensor on the device."""
+        return self._first.tensor[5] != 0 if self.may_skip else True
+
+    def is_stuck(self) -> bool:
+        """Whether the last `MOST_SKIPS` steps were skipped. It waits only once that is likely."""
+        return self._first.recent()[4] >= MOST_SKIPS and bool(self._first.tensor[4] >= MOST_SKIPS)
 
     @property
     def norm(self) -> torch.Tensor | None:
@@ -74,5 +87,13 @@ def _put(cell: torch.Tensor, value: Any) -> None:
 
 @functools.cache
 def _counting() -> Program:
-    skipped = Array(_SKIPPED, "float64")
-    return assemble({skipped: skipped.read(weak=True) + ops.where(is_taken(), 0, 1)}, narrow=True)
+    skipped, in_a_row, taken, scale, found_inf = (
+        Array(name, "float64") for name in (*_CELLS[3:], LOSS_SCALE, FOUND_INF)
+    )
+    is_explained = (found_inf.read(weak=True) != 0) & (scale.read(weak=True) > 0)
+    stores = {
+        skipped: skipped.read(weak=True) + ops.where(is_taken(), 0, 1),
+        in_a_row: ops.where(is_taken() | is_explained, 0, in_a_row.read(weak=True) + 1),
+        taken: is_taken(),
+    }
+    return assemble(stores, narrow=True)

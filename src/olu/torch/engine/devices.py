@@ -33,7 +33,8 @@ class Table:
         if self._remote:
             self.tensor = torch.empty_like(self._mirror, device=device.home)
         self.data: Any = self.tensor if device.backend == "cuda" else self.host
-        self._pushed = b""
+        self._pushed, self._pulls = b"", 0
+        self._pulled: torch.Tensor | None = None
         self._captured: list[torch.Tensor] = []
         self.push()
 
@@ -49,6 +50,17 @@ class Table:
         self.tensor.copy_(pinned, non_blocking=True)
         if capturing:  # each replay of the graph copies from it again
             self._captured.append(pinned)
+
+    def recent(self) -> np.ndarray:
+        """What `data` held some calls ago, without waiting for the device."""
+        if not self._remote:
+            return self.host
+        if self._pulled is None:
+            self._pulled = torch.zeros_like(self._mirror).pin_memory()
+        self._pulls += 1
+        if self._pulls % 16 == 0 and not torch.cuda.is_current_stream_capturing():
+            self._pulled.copy_(self.tensor, non_blocking=True)
+        return self._pulled.numpy()
 
     def row(self, at: int, dtype: str) -> Any:
         """The memory of one row of `data`, read as another dtype."""

@@ -1,19 +1,22 @@
 """An optimizer's running parts: its plans, its lock and its mode."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
 
-from olu.compile.step import TRAINING_WEIGHT, Measures
+from olu.compile.step import Measures
 from olu.step.update import has_own_output
 from olu.torch import _compat, distributed
+from olu.torch.engine import modes
+from olu.torch.engine.atomic import Atomic
 from olu.torch.engine.batch import Batch
-from olu.torch.engine.clipping import Clipping
+from olu.torch.engine.buffers import Buffers
+from olu.torch.engine.clipping import MOST_SKIPS, Clipping
 from olu.torch.engine.plan import Plan
-from olu.torch.groups import NOTE, Group, Learners
+from olu.torch.groups import NOTE, Group, Learners, labelled
+from olu.torch.state.checkpoint import in_eval_mode
 
 
 class Observer(Protocol):
@@ -31,11 +34,15 @@ class Engine:
 
     def __init__(self, learners: Learners, sparse_batch: Callable[..., Batch]) -> None:
         self.learners, self._sparse_batch = learners, sparse_batch
-        self.clipping, self.training, self.lock = Clipping(), True, threading.RLock()
+        self.clipping, self.training, self.atomic = Clipping(), True, Atomic()
         self.observer: Observer | None = None
         # By their parameters. DeepSpeed steps its groups in turn, so it needs one for each.
         self.plans: dict[tuple, Plan] = {}
         self.last_groups: list[dict] = []
+        self.partitioner = distributed.partitioner()  # the wrapper that is making the optimizer
+        self.buffers: Buffers | None = None
+        self.names: dict[int, str] = {}  # of a module's parameters, by id
+        self.versions: dict[int, int] = {}  # of the weights that eval() put in place, by id
 
     def groups(self, optimizer: Optimizer) -> list[Group]:
         """The groups as they are now. A wrapper that loaded torch's may have left keys out."""
@@ -54,7 +61,10 @@ class Engine:
 
     @_compat.uncompiled
     def step(self, optimizer: Optimizer, loss_scale: Any, found_inf: Any) -> None:
-        with self.lock, _compat.plain_tensors(), _compat.no_inference_mode(), _compat.no_autocast():
+        self.atomic(self._step, optimizer, loss_scale, found_inf)
+
+    def _step(self, optimizer: Optimizer, loss_scale: Any, found_inf: Any) -> None:
+        with _compat.plain_tensors(), _compat.no_inference_mode(), _compat.no_autocast():
             plan = self._held_plan(optimizer)
             try:
                 measures = self.observer.before_step(plan) if self.observer else None
@@ -63,41 +73,53 @@ class Engine:
                     self.observer.after_step(plan)
             finally:
                 plan.release()
+            if self.buffers:
+                self.buffers.average(optimizer, self.clipping.is_taken)
+        if self.clipping.may_skip:
+            _compat.tell_accelerate(lambda: not self.clipping.is_taken)
+            if self.clipping.is_stuck():
+                raise RuntimeError(self._why_stuck(optimizer))
+
+    def _why_stuck(self, optimizer: Optimizer) -> str:
+        cause = "The gradients' norm is not finite, or GradScaler's scale has fallen to 0"
+        for _, param, label in labelled(optimizer.param_groups, self.names):
+            gradient = param.grad if param.grad is None else distributed.local(param.grad)
+            if gradient is not None and not (gradient * 0).sum().isfinite():
+                cause = f"The gradient of {label} has an inf or NaN"
+                break
+        return f"the last {MOST_SKIPS} steps were all skipped. {cause}."
 
     @_compat.uncompiled
     def set_mode(self, optimizer: Optimizer, training: bool) -> None:
-        if training == self.training:  # the Hugging Face Trainer asks at every step
-            return
-        with self.lock, _compat.no_inference_mode(), _compat.no_autocast(), torch.no_grad():
-            (self._train if training else self._eval)(optimizer)
-            self.training = training
+        if training != self.training:  # the Hugging Face Trainer asks at every step
+            self.atomic(self._set_mode, optimizer, training)
 
-    def _eval(self, optimizer: Optimizer) -> None:
-        if not any(has_own_output(group.options, group.rule) for group in self.groups(optimizer)):
+    def _set_mode(self, optimizer: Optimizer, training: bool) -> None:
+        state = optimizer.state
+        if training == self.training:  # another thread was first
             return
-        state = optimizer.state
-        self.catch_up(optimizer)
-        with _compat.plain_tensors():
-            plan = self._held_plan(optimizer, gradients=False)
-            try:
-                batches = [b for b in plan.batches if has_own_output(b.step.options, b.step.rule)]
-                # All copies first: memory may run out, and parameters may overlap.
-                spares = {param: param.detach().clone() for b in batches for param in b.params}
-                distributed.drop_gathered_copies(spares)
-                for param, spare in spares.items():
-                    state[param][TRAINING_WEIGHT] = spare
-                for batch in batches:
-                    batch.apply(batch.step.output[-1])
-            finally:
-                plan.release()
-
-    def _train(self, optimizer: Optimizer) -> None:
-        state = optimizer.state
-        params = [p for p, e in state.items() if isinstance(e, dict) and TRAINING_WEIGHT in e]
-        distributed.drop_gathered_copies(params)
-        for param in params:
-            param.detach().copy_(state[param][TRAINING_WEIGHT])
-            del state[param][TRAINING_WEIGHT]
+        swaps = (has_own_output(group.options, group.rule) for group in self.groups(optimizer))
+        if in_eval_mode(state) if training else any(swaps):
+            if self.partitioner:
+                raise RuntimeError(
+                    f"under {self.partitioner} this optimizer has only some of the parameters, so "
+                    "eval() cannot put a whole model in place. Use DDP or fully_shard."
+                )
+            self.catch_up(optimizer)
+            with _compat.plain_tensors(), _compat.no_inference_mode(), torch.no_grad():
+                plan = self._held_plan(optimizer, gradients=False)
+                try:
+                    if training:
+                        is_written = modes.to_train(plan, state, self.versions)
+                    else:
+                        self.versions = modes.to_eval(plan, state)
+                finally:
+                    plan.release()
+                if self.buffers and training:
+                    self.buffers.to_train(optimizer, restart=is_written)
+                elif self.buffers:
+                    self.buffers.to_eval(optimizer)
+        self.training = training
 
     def _held_plan(self, optimizer: Optimizer, gradients: bool = True) -> Plan:
         """A plan for the tensors as they are now, which holds their memory."""
@@ -139,4 +161,4 @@ class Engine:
         }
         with torch.no_grad():
             groups = self.groups(optimizer)
-            return Plan(optimizer, groups, self.clipping, self._sparse_batch, everyone)
+            return Plan(optimizer, groups, self.clipping, self._sparse_batch, self.names, everyone)

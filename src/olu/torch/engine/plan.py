@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -10,10 +10,11 @@ import torch
 
 from olu.compile.names import LR, SQUARES, Name
 from olu.compile.step import Measures
-from olu.torch import _compat, distributed
+from olu.step.update import has_own_output
+from olu.torch import distributed
 from olu.torch.engine.batch import Batch, Member
 from olu.torch.engine.clipping import Clipping
-from olu.torch.engine.devices import Device, Table
+from olu.torch.engine.devices import CPU, Device, Table
 from olu.torch.engine.guards import NONES, gradient_of, is_sparse
 from olu.torch.engine.totals import Total
 from olu.torch.groups import Group, labelled
@@ -33,6 +34,7 @@ class Plan:
         groups: list[Group],
         clipping: Clipping,
         sparse_batch: Callable[..., Batch],
+        names: Mapping[int, str],
         everyone: bool,
     ) -> None:
         self.groups, self._clipping = groups, clipping
@@ -43,25 +45,26 @@ class Plan:
 
         members, self.idle = [], []
         allocator = Allocator(sum(len(group["params"]) for group in optimizer.param_groups))
-        for number, param, label in labelled(optimizer.param_groups):
+        for number, param, label in labelled(optimizer.param_groups, names):
             if param.grad is not None or state.get(param) or (everyone and param.requires_grad):
                 local = LocalParameter(param, label, allocator)
                 members.append(Member(local, groups[number], number))
             else:
                 self.idle.append(param)
-            if clips and _compat.is_flattened(param):
-                raise ValueError(
-                    "max_grad_norm cannot see all shards under FullyShardedDataParallel. Use "
-                    "fully_shard, or that model's own clip_grad_norm_."
-                )
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        if clips:
+            distributed.refuse_clipping(distributed.partitioner(params))
         entries: dict[torch.Tensor, dict[str, Any]] = {}
         self.batches = self._batches(members, state, entries, sparse_batch)
         self._write_numbers(range(len(groups)))
         self._norm = None
-        if clips and self.batches:
+        others = optimizer.defaults.get("process_group")
+        if others is not None and not clipping.tables:  # this rank must join in all the same
+            clipping.columns(Device(params[0].device if params else CPU), 0)
+        if clips and clipping.tables:
             parts = [(batch, batch.step.norm) for batch in self.batches]
             targets = list(clipping.tables.values())
-            self._norm = Total(SQUARES._replace(source="output"), parts, targets)
+            self._norm = Total(SQUARES._replace(source="output"), parts, targets, others)
 
         # Only now, when nothing can be refused any more. Other threads may be reading the entries.
         for param, new in entries.items():
@@ -101,6 +104,18 @@ class Plan:
         self._clipping.decide(self._norm is not None, loss_scale, found_inf)
         for batch in self.batches:
             batch.apply(batch.step.sweeps(measures)[-1])
+
+    def put_output(self, only: Container[int] | None = None) -> None:
+        """Replace the weights with those to evaluate. `only` has the ids of some parameters."""
+        batches = [b for b in self.batches if has_own_output(b.step.options, b.step.rule)]
+        others = [p for b in batches for p in b.params if only is not None and id(p) not in only]
+        kept = [param.detach().clone() for param in others]
+        for batch in batches:  # so that a failure to compile comes before any change
+            batch.launches(batch.step.output[-1])
+        for batch in batches:
+            batch.apply(batch.step.output[-1])
+        for param, values in zip(others, kept, strict=True):
+            param.detach().copy_(values)
 
     def _batches(
         self, members: Sequence[Member], state: Mapping, entries: dict, sparse_batch: Callable

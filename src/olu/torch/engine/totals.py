@@ -3,11 +3,13 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from olu.compile.names import Name
 from olu.compile.schedule import Sweep, fold
+from olu.kernels.program import NEUTRAL
 from olu.torch import distributed
 from olu.torch.engine.batch import Batch
 from olu.torch.engine.devices import Table
@@ -15,13 +17,17 @@ from olu.torch.engine.launches import fold_jobs
 
 
 class Total:
-    """Call it after the batches' sweeps. It fills the first cell of each of the `targets`."""
+    """Call it after the batches' sweeps. It fills the first cell of each of the `targets`.
+
+    `group` is a process group whose ranks hold other tensors, or None.
+    """
 
     def __init__(
-        self, name: Name, parts: Sequence[tuple[Batch, Sweep]], targets: Sequence[Table]
+        self, name: Name, parts: Sequence[tuple[Batch, Sweep]], targets: Sequence[Table], group: Any
     ) -> None:
         self._kind, self._targets = name.key[0], targets  # type: ignore[index]
-        self._direct = len(parts) == len(targets) == 1 and not parts[0][0].peers
+        self._direct = len(parts) == len(targets) == 1 and not (parts[0][0].peers or group)
+        self._others = distributed.as_peers(group, targets[0].tensor.device)
         self._folds, self._results = [], defaultdict(list)
         program = fold(((name._replace(source="partial"), self._kind),))
         for batch, sweep in parts:
@@ -46,7 +52,10 @@ class Total:
             ).to(home)
             for peers, parts in self._results.items()
         )
-        total = functools.reduce(combine, totals)
+        total = functools.reduce(
+            combine, totals, torch.full((1,), NEUTRAL[self._kind], dtype=torch.float64, device=home)
+        )
+        total = distributed.reduce_over(total, self._others, self._kind)
         for target in self._targets:
             target.tensor[:1].copy_(total)
 

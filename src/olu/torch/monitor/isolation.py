@@ -92,7 +92,7 @@ def unhook_replicas(stack: ExitStack, modules: Sequence[torch.nn.Module]) -> lis
     def quieten(module: torch.nn.Module, _: Any) -> None:
         if isinstance(module, DistributedDataParallel):
             hold(stack, module, require_backward_grad_sync=False, require_forward_param_sync=False)
-            group = module.process_group, module.device_type
+            group = module.process_group, module.device
             groups.extend([group] * (group not in groups))
 
     wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]

@@ -167,11 +167,11 @@ def _point_at(param: torch.Tensor, data: torch.Tensor) -> None:
 
 def _mesh_groups(params: Sequence[Any]) -> tuple[Any, ...]:
     """The process groups that span all the ranks of a sharded model."""
-    meshes = [param.device_mesh for param in params if distributed.is_sharded(param)]
-    if not meshes:
+    if not (sharded := list(filter(distributed.is_sharded, params))):
         return ()
-    mesh = max(meshes, key=lambda mesh: mesh.size())
-    return tuple((group, mesh.device_type) for group in mesh.get_all_groups())
+    widest = max(sharded, key=lambda param: param.device_mesh.size())
+    device = distributed.device_of(widest)
+    return tuple((group, device) for group in widest.device_mesh.get_all_groups())
 
 
 def _count(groups: Iterable[Any]) -> int:

@@ -20,7 +20,7 @@ from olu.torch.engine.guards import address_of, is_sparse, storage_of
 from olu.torch.engine.launches import fold_jobs
 from olu.torch.sparse.coalesce import coalesce
 from olu.torch.sparse.history import History
-from olu.torch.sparse.lazy import LOCK, LazyParameter, LazyTensor, catch_up
+from olu.torch.sparse.lazy import ATOMIC, LazyParameter, LazyTensor, catch_up
 from olu.torch.sparse.rows import row_jobs
 
 _PATIENCE = 100  # full passes in a row over a lazy table, before a warning
@@ -44,7 +44,7 @@ class SparseBatch(Batch):
 
     def hold(self, state: Mapping[Any, Any], gradients: bool = True) -> bool:
         if self._is_lazy:
-            self._stack.enter_context(LOCK)
+            self._stack.enter_context(ATOMIC.lock)
             self._stack.enter_context(_compat.not_intercepted())
         (local,), param, self._rows = self.locals, self.params[0], None
         gradient = param.grad

@@ -1,6 +1,7 @@
 """The steps that a lazy table's rows have yet to take."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from olu.torch import _compat
 from olu.torch.engine.batch import Batch
 from olu.torch.engine.devices import Table
 from olu.torch.engine.guards import address_of, storage_of
-from olu.torch.sparse.lazy import LOCK
+from olu.torch.sparse.lazy import ATOMIC
 from olu.torch.sparse.rows import claim_behind, row_jobs
 
 _AT_ONCE = 65_536  # rows, which bounds the table of jobs
@@ -82,11 +83,15 @@ class History:
         if type(ids) is not torch.Tensor or ids.is_nested or _compat.is_observed():
             return self.catch_up_all()
         if ids.dtype in (torch.int32, torch.int64):  # torch will refuse any other, and any bad id
-            self._catch_up(np.ascontiguousarray(ids.numpy(force=True).reshape(-1), np.int64))
+            rows = np.ascontiguousarray(ids.numpy(force=True).reshape(-1), np.int64)
+            ATOMIC(self._catch_up, rows)
 
     def catch_up_all(self) -> None:
         """Bring every row up to date."""
-        with LOCK, _compat.unobserved():
+        ATOMIC(self._catch_up_all)
+
+    def _catch_up_all(self) -> None:
+        with _compat.unobserved():
             if not self._now:
                 return
             for first in range(0, len(self._taken), _AT_ONCE):
@@ -110,7 +115,7 @@ class History:
             if now:
                 self._attach()
 
-        return restore
+        return functools.partial(ATOMIC, restore)
 
     def _attach(self) -> None:
         for tensor in self._tensors:

@@ -4,7 +4,6 @@ import copy
 import functools
 import inspect
 import operator
-import threading
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -13,11 +12,12 @@ import torch
 from torch import nn
 
 from olu.torch import _compat
+from olu.torch.engine.atomic import Atomic
 
 if TYPE_CHECKING:
     from olu.torch.sparse.history import History
 
-LOCK = threading.RLock()
+ATOMIC = Atomic()
 """Held while any lazy table is read or stepped."""
 
 # A compiled lookup reads raw memory, so it takes its ids from this operator, which we do see.
@@ -144,7 +144,7 @@ def catch_up(value: Any) -> None:
 @_compat.uncompiled
 def _read(func: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function or an operator, after catching up the rows that it may read."""
-    with LOCK, _compat.plain_tensors(), _compat.not_intercepted():
+    with ATOMIC.lock, _compat.plain_tensors(), _compat.not_intercepted():
         table, ids = _LOOKUPS.get(func, (-1, -1))
         if table >= 0 and (history := getattr(args[table], "lazy_history", None)):
             history.look_up(args[ids])

@@ -127,3 +127,9 @@ def _switched_off(step: Step) -> frozenset[str]:
     every = Options(query="uniform", ema=0.0)
     names = update.initial_memory(every, step.rule, dict.fromkeys(step.rule.settings))
     return frozenset({*names, *map(update.last_setting, step.rule.settings)} - step.words.keys())
+
+
+def restart_output(state: Mapping[str, Any], step: Step, group: Group) -> None:
+    """Forget where the weights have been, so that they are their own output again."""
+    for name, value in update.initial_memory(step.options, step.rule, group.settings).items():
+        state[name].fill_(value)

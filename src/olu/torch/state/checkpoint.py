@@ -19,6 +19,9 @@ from olu.torch.state.convert import MOMENTS, take_moments
 
 VERSION = 2
 
+ARGUMENTS = "learner", "process_group"
+"""Keys of `defaults` that stay out of the groups, because no checkpoint can hold them."""
+
 _NOT_GIVEN = "not given"
 _TORCH_KEYS = {"foreach": None, "capturable": False, "differentiable": False, "fused": None}
 
@@ -38,7 +41,8 @@ def note(learner: str, given: Mapping[str, Any]) -> dict[str, Any]:
 def finish(saved: dict[str, Any], groups: Sequence[Group], optimizer: Any, skipped: int) -> None:
     """Complete the result of `Optimizer.state_dict`."""
     for number, (packed, group) in enumerate(zip(saved["param_groups"], groups, strict=True)):
-        packed.pop("learner", None)  # ZeroRedundancyOptimizer copies its arguments here
+        for name in ARGUMENTS:  # ZeroRedundancyOptimizer copies its arguments here
+            packed.pop(name, None)
         for name, value in packed.items():
             if isinstance(value, Sequence) and not isinstance(value, str | tuple | list):
                 packed[name] = plain(name, value)  # such as OmegaConf's, which would not load

@@ -22,24 +22,35 @@ MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 
 def convert(param: LocalParameter, state: dict[str, Any], step: Step, group: Group) -> None:
     """Change `state`, which is a copy, but none of its tensors."""
-    keys = _fields_in(state)
-    if type(group.learner) is learners.Adam:
-        other_form = "epsilon" in state if MOMENTS[0] in step.words else keys & set(MOMENTS)
-        if other_form or not _is_ready(param, state, step, _adam_format(keys, step)):
-            moments = take_moments(param, state, step, group.learner)
-            state |= _from_moments(param, moments, step, group.learner)
+    if type(group.learner) is learners.Adam and _changes_form(state, step):
+        moments = take_moments(param, state, step, group.learner)
+        state |= _from_moments(param, moments, step, group.learner)
         return
-    if missing := [name for name in step.scalar_fields if key(name) not in state]:
-        raise ValueError(f"the state of {param.label} lacks {missing[0]!r}")
+    _require(param, (), state, [key(name) for name in step.scalar_fields])
     kinds = {field: step.rule.kinds[field] for field in step.rule.stored(replayable=True)[0]}
-    source = formats.found_in(keys, kinds, step.working)
-    if not _is_ready(param, state, step, source):
-        values = _take(param, state, source)
-        # Only uniform queries need the other fields, and they can start from scratch.
-        _require(param, state, values, step.rule.per_coordinate)
-        start, dtype = group.learners.start(group.learner), getattr(torch, step.working)
-        values |= {f: param.new(dtype).fill_(start[f]) for f in step.fields if f not in values}
-        state |= words.encode(param, values, step.format)
+    source = formats.found_in(_fields_in(state), kinds, step.working)
+    # Codes that stay keep their words, which another encoding would round again.
+    same = [code for code in step.format.codes if code in source.codes]
+    if not words.gather_blocks(param, state, Format((), step.working, same)):
+        same = [code for code in same if all(word.per == 1 for word in code.words)]
+    kept = {field for code in same for field in code.fields}
+    kept |= set(source.full) & set(step.format.full)
+    values = _take(param, state, source.without(kept))
+    # Only uniform queries need the other fields, and they can start from scratch.
+    _require(param, state, {*values, *kept}, step.rule.per_coordinate)
+    for field in set(step.fields) - values.keys() - kept:
+        start = group.learners.start(group.stored_form)[field]
+        values[field] = param.new(getattr(torch, step.working)).fill_(start)
+    state |= words.encode(param, values, step.format.without(kept))
+
+
+def _changes_form(state: Collection[str], step: Step) -> bool:
+    """Whether Adam's state must go through its moments. A ratio is relative to any peak."""
+    if MOMENTS[0] in step.words:
+        return "epsilon" in state
+    source = formats.found_in(state, _ratio_kinds(), step.working)
+    is_same = ("peak" in source.fields) == ("peak" in step.fields)
+    return any(name in state for name in MOMENTS) or not is_same
 
 
 def take_moments(
@@ -48,7 +59,7 @@ def take_moments(
     """Take Adam's fields out of a state. Moments under torch's keys win over any ratio form."""
     values, count = dict[str, Any](), float(state["step"])
     if "epsilon" in state:
-        stored = _take(param, state, _adam_format(state.keys(), step))
+        stored = _take(param, state, formats.found_in(state, _ratio_kinds(), step.working))
         _require(param, state, stored, ("ratio", "scale"))
         # The ratio is relative to the peak if there is one, even if `amsgrad` is now off.
         former = dataclasses.replace(learner, amsgrad="peak" in stored)
@@ -70,21 +81,10 @@ def _from_moments(
     return words.encode(param, values, step.format) | {"epsilon": new.epsilon}
 
 
-def _adam_format(keys: Collection[str], step: Step) -> Format:
-    if "epsilon" not in keys:
-        return Format([name for name in step.fields if name in keys], step.working, [])
-    return formats.found_in(keys, _ratio_kinds(), step.working)
-
-
 @functools.cache
 def _ratio_kinds() -> formats.Kinds:
     rule = trace(RatioAdam(amsgrad=True))
     return {field: rule.kinds[field] for field in rule.per_coordinate}
-
-
-def _is_ready(param: LocalParameter, state: dict[str, Any], step: Step, source: Format) -> bool:
-    same = set(source.words) == set(step.format.words)
-    return same and words.gather_blocks(param, state, step.format)
 
 
 def _fields_in(state: Collection[Any]) -> set[str]:
