@@ -2,7 +2,18 @@
 
 import os
 import secrets
+import tempfile
 from pathlib import Path
+
+
+def require_writable(folder: Path) -> None:
+    """Fail now, and not after the work, if results cannot go in `folder`. Nothing is made."""
+    nearest = next(p for p in (folder, *folder.absolute().parents) if os.path.lexists(p))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        action = "write in" if nearest == folder and folder.is_dir() else "make"
+        raise ValueError(f"cannot {action} the folder {folder}: {error.strerror}") from None
 
 
 def write_atomically(path: str | os.PathLike, content: str | bytes) -> None:

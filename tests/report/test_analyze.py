@@ -92,6 +92,12 @@ def test_out_never_overwrites_the_gradients(tmp_path):
     assert (np.load(tmp_path / "g.npy") == GRADIENTS).all()
 
 
+def test_a_bad_folder_is_refused_before_the_file_is_read(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ValueError, match=r"cannot make the folder .*deep: Not a directory"):
+        run(tmp_path / "absent.npy", "--out", tmp_path / "file" / "very" / "deep")
+
+
 @dataclass(frozen=True)
 class Broken(olu.SGD):
     def play(self, state):

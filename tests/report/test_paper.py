@@ -90,5 +90,5 @@ def test_nan_or_a_counterexample_that_refutes_nothing_fails():
 def test_a_bad_folder_is_refused_before_the_work(tmp_path, monkeypatch):
     monkeypatch.setattr(document, "check", None)
     (tmp_path / "file").touch()
-    with pytest.raises(ValueError, match="not a writable folder"):
+    with pytest.raises(ValueError, match="cannot make the folder"):
         run(tmp_path / "file")

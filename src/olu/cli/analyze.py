@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from olu.files import require_writable
+
 _READING = "Reading the file"
 
 
@@ -61,6 +63,7 @@ def analyze(
     betas = checked_betas(beta or BETAS)
     if out is not None:
         out = _page_path(out)
+        require_writable(out.parent)
     if is_log(file):
         if use or ignore or decimal or header is not None:
             raise ValueError(f"{file} is a monitor's log, which takes no options for reading")

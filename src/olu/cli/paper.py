@@ -1,10 +1,11 @@
 """`olu paper`."""
 
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from olu.files import require_writable
 
 _COLORS = {"good": "green", "warn": "yellow", "bad": "red"}
 _OUT = Path("out")
@@ -17,7 +18,7 @@ def paper(
     ] = False,
 ) -> None:
     """Check each claim of the paper by computation. The exit status is 1 if any fails."""
-    _require_writable(out)
+    require_writable(out)
     from olu.experiments.findings.chapter import chapter as findings
     from olu.experiments.paper import document
 
@@ -37,12 +38,3 @@ def paper(
     )
     if not all(claim.holds for claim in claims):
         raise typer.Exit(1)
-
-
-def _require_writable(folder: Path) -> None:
-    """Fail now, and not after the work is done."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise ValueError(f"--out {folder} is not a writable folder: {error.strerror}") from None

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,6 +13,7 @@ from rich.table import Table
 
 from olu.experiments import optimizers
 from olu.experiments.corpus import Corpus
+from olu.files import require_writable
 
 PLOT = "loss.png"
 
@@ -67,7 +67,8 @@ def train(
     runs, logs = {}, {}
     with launched(device) as (place, rank):
         if rank == 0:
-            _prepare(out)
+            require_writable(out)
+            out.mkdir(parents=True, exist_ok=True)
         with _progress(hidden=as_json or rank != 0) as progress:
             for name, make in factories.items():
                 task = progress.add_task(name, total=steps, loss=math.nan)
@@ -117,16 +118,6 @@ def _report(log: Any, stem: Path, quiet: bool) -> None:
     report.save(page)
     if not quiet:
         typer.echo(f"\n{report}\n\nPage: {page}\nLog: {archive}")
-
-
-def _prepare(folder: Path) -> None:
-    """Find out now, and not after the training, that the plot cannot be saved."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ValueError(f"cannot make the folder {folder}: {error.strerror}") from None
-    if not os.access(folder, os.W_OK):
-        raise ValueError(f"cannot write in the folder {folder}")
 
 
 def _progress(hidden: bool) -> Progress:
