@@ -8,6 +8,7 @@ import argparse
 import io
 import re
 import time
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ class Ratings(NamedTuple):
         return Ratings(*(column[rows] for column in self))
 
 
-def read_ratings(path, user=None, item=None, rating=None):
+def read_ratings(path, user=None, item=None, rating=None, exact_ids=False):
     """A UTF-8 table with a header, or MovieLens' headless `u.data` and `ratings.dat`."""
     with Path(path).open("rb") as file:
         data = file.read(MOST_BYTES + 1)
@@ -63,14 +64,28 @@ def read_ratings(path, user=None, item=None, rating=None):
     faulty = ~(values.abs() < 1e18) | written.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}")
     if (faulty := faulty | (users == "") | (items == "")).any():
         row = faulty.idxmax()
-        raise ValueError(
-            f"line {header + row + 1}: expected a user, an item and a plain number, "
-            f"found {table.loc[row].tolist()}"
-        )
+        cells = dict(zip(HEADINGS, table.loc[row], strict=True))
+        missing = " and no ".join(name for name, cell in cells.items() if not cell)
+        fault = f"has no {missing}" if missing else "has a rating that is not a plain number"
+        raise ValueError(f"line {header + row + 1} {fault}: {cells}")
     if len(table) < 10:
         raise ValueError(f"found {len(table)} ratings, and at least 10 are needed")
-    users, items = (torch.tensor(pd.factorize(ids)[0]) for ids in (users, items))
+    users, items = (_number(ids, exact_ids) for ids in (users, items))
     return Ratings(users, items, torch.tensor(values.to_numpy(np.float32)))
+
+
+def _number(ids, exact):
+    """Number the ids from 0. Two ways to encode a letter or a space are one id."""
+    codes, names = pd.factorize(ids)
+    if not exact:
+        merged, names = pd.factorize(names.map(lambda name: unicodedata.normalize("NFKC", name)))
+        codes, loose = merged[codes], names.str.casefold().str.replace(r"\.0?$", "", regex=True)
+        if loose.has_duplicates:
+            one, other, *_ = names[loose == loose[loose.duplicated()][0]]
+            raise ValueError(
+                f"{one!r} and {other!r} may be one id. Spell them alike, or pass --exact-ids"
+            )
+    return torch.tensor(codes)
 
 
 def _find_header(text, *given):
@@ -180,6 +195,7 @@ def main(arguments=None):
     parser.add_argument("file", nargs="?", help="a table of ratings, of at most 1 GiB")
     for column in HEADINGS:
         parser.add_argument(f"--{column}", help=f"the heading of the {column} column")
+    parser.add_argument("--exact-ids", action="store_true", help="keep 'Ann' and 'ann' apart")
     tuned = parser.add_argument_group("given several values, each optimizer takes its best")
     tuned.add_argument("--lr", type=float, nargs="+", default=[0.01])
     tuned.add_argument("--l2", type=float, nargs="+", default=[0.05], help="on the rows of a batch")
@@ -188,15 +204,18 @@ def main(arguments=None):
         parser.add_argument(f"--{option}", type=int, default=default)
     options = vars(parser.parse_args(arguments))
     file, *columns, rates, penalties = map(options.pop, ["file", *HEADINGS, "lr", "l2"])
+    exact_ids = options.pop("exact_ids")
     numbers = [*rates, *penalties, options["weight_decay"]]
     if min(options[name] for name in ("epochs", "width", "batch")) < 1 or min(rates) <= 0:
         parser.error("--epochs, --width, --batch and --lr must be positive")
     if not all(0 <= number < np.inf for number in numbers):
         parser.error("--lr, --l2 and --weight-decay must be finite, and not negative")
     try:
-        ratings = read_ratings(file, *columns) if file else generate_ratings()
+        ratings = read_ratings(file, *columns, exact_ids) if file else generate_ratings()
     except UnicodeDecodeError:
         parser.exit(1, f"{file}: this is not UTF-8 text. Save it as CSV UTF-8\n")
+    except MemoryError:
+        parser.exit(1, f"{file}: out of memory. Keep fewer ratings, or allow more memory\n")
     except (OSError, ValueError) as error:
         parser.exit(1, f"{file}: {str(error).strip()}\n")
 
