@@ -132,7 +132,26 @@ def test_a_bad_file_ends_in_one_line_and_writes_nothing(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_data_frames_index_columns_are_no_gradients():
-    values = olu.streams.switching(50, 2).losses
-    frame = pd.DataFrame(values, columns=["a", "b"]).assign(global_step=range(50))
-    assert olu.analyze(frame).to_dict() == olu.analyze(values).to_dict()
+def test_a_data_frame_is_judged_as_a_file_is():
+    values = olu.streams.switching(50, 2).losses.astype(np.float32)
+    frame, days = pd.DataFrame(values), pd.date_range("2024-01-01", periods=50, tz="CET")
+    stepped = frame.assign(global_step=range(50))
+    for given in (
+        stepped.assign(loss=1.5, note="fine", done=False),
+        stepped[::-1],
+        stepped.set_index("global_step")[::-1],
+        frame.set_index(days)[::-1],
+        frame.assign(when=days).sample(frac=1, random_state=0),
+        pd.DataFrame(values[::-1])[::-1],  # its row numbers fall, and say nothing
+    ):
+        assert olu.analyze(given).to_dict() == olu.analyze(values).to_dict()
+    series = pd.Series(values[:, 0], days)[::-1]
+    assert olu.analyze(series).to_dict() == olu.analyze(values[:, 0]).to_dict()
+    with pytest.raises(ValueError, match=r"row 3, column 3 \('c'\): the value is missing\. Mend"):
+        olu.analyze(frame.assign(c=frame[0].mask(frame.index == 3)))
+
+
+def test_the_order_of_the_rows_can_be_given(tmp_path):
+    np.save(tmp_path / "g.npy", GRADIENTS[::-1])
+    printed = run(tmp_path / "g.npy", "--newest-first", "--json").stdout
+    assert json.loads(printed) == olu.analyze(GRADIENTS).to_dict()

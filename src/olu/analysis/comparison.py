@@ -12,7 +12,7 @@ import olu.learners as library
 from olu.analysis import bounds, regret
 from olu.analysis.inputs import as_rounds
 from olu.analysis.play import sweep
-from olu.analysis.reading import require_size
+from olu.analysis.reading.limits import require_size
 from olu.learners import Learner
 from olu.learners.base import require
 

@@ -50,6 +50,15 @@ def analyze(
     decimal: Annotated[
         str | None, typer.Option(help="The decimal mark: . or ,", rich_help_panel=_READING)
     ] = None,
+    newest_first: Annotated[
+        bool | None,
+        typer.Option(
+            "--newest-first/--oldest-first",
+            help="How the rows stand.",
+            show_default="by the steps or dates",
+            rich_help_panel=_READING,
+        ),
+    ] = None,
 ) -> None:
     """Play learners on your gradients: which does best, at which beta, and how near its bound.
 
@@ -65,12 +74,17 @@ def analyze(
         out = _page_path(out)
         require_writable(out.parent)
     if is_log(file):
-        if use or ignore or decimal or header is not None:
+        if use or ignore or decimal or header is not None or newest_first is not None:
             raise ValueError(f"{file} is a monitor's log, which takes no options for reading")
         result = gradients.analyze(file, betas=beta or BETAS, path=path)
     else:
         read = read_gradients(
-            file, use=use or (), ignore=ignore or (), header=header, decimal=decimal
+            file,
+            use=use or (),
+            ignore=ignore or (),
+            header=header,
+            decimal=decimal,
+            newest_first=newest_first,
         )
         if read.left_out:
             typer.echo(f"Left out, as not gradients: {', '.join(read.left_out)}", err=True)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from olu.analysis.columns import is_index_name
 from olu.analysis.comparison import BETAS, Comparison, Score, checked_betas, compare
 from olu.analysis.reading import read_gradients
 from olu.analysis.training.log import Log, is_log, read_log
@@ -22,9 +21,10 @@ def analyze(
 ) -> "Analysis | TrainingReport":
     """Which learner, and which beta, would have done best on these gradients.
 
-    `gradients` is array-like of shape (T, ...), or a file's path. Your own `learners` join the
-    built-in ones at `lr=1`. All updates are clipped to [-1, 1]. Regret is against the best
-    comparator in that box whose path is at most `path` in each coordinate, by default sqrt(T).
+    `gradients` is array-like of shape (T, ...), a file's path, or a data frame, whose columns are
+    judged as a file's are. Your own `learners` join the built-in ones at `lr=1`. All updates are
+    clipped to [-1, 1]. Regret is against the best comparator in that box whose path is at most
+    `path` in each coordinate, by default sqrt(T).
     A monitor, its log or that log's path gives a report on that training run instead.
 
     >>> import olu
@@ -34,8 +34,10 @@ def analyze(
     """
     if isinstance(gradients, str | os.PathLike):
         gradients = read_log(gradients) if is_log(gradients) else read_gradients(gradients).values
-    elif hasattr(gradients, "columns"):  # a data frame, which may count its rounds as a file does
-        gradients = gradients[[c for c in gradients.columns if not is_index_name(str(c))]]
+    elif hasattr(gradients, "columns") or hasattr(gradients, "iloc"):
+        from olu.analysis.reading.tables import from_frame  # pandas is slow to load.
+
+        gradients = from_frame(gradients)
     elif hasattr(gradients, "probe"):  # a monitor
         gradients = gradients.log()
     if isinstance(gradients, Log):

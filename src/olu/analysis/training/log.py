@@ -4,15 +4,13 @@ import dataclasses
 import io
 import math
 import os
-import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from tokenize import TokenError
 from typing import Annotated, Any, TypeAlias, get_args
 
 import numpy as np
 
+from olu.analysis.reading.arrays import Stored, open_archive
 from olu.files import write_atomically
 
 VERSION = 1
@@ -110,9 +108,9 @@ def is_log(path: str | os.PathLike) -> bool:
         if _MARK.encode() in stream.read(64):
             return True
     try:
-        with zipfile.ZipFile(path) as archive:
-            return f"{_MARK}.npy" in archive.namelist()
-    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        with open_archive(path) as archive:
+            return _MARK in archive
+    except ValueError:
         return False
 
 
@@ -122,30 +120,22 @@ def read_log(path: str | os.PathLike) -> Log:
         Path(path).stat()  # a missing file has an error of its own
         raise ValueError(f"{path}: not a log from olu.torch.Monitor")
     try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
+        with open_archive(path) as archive:
+            size = sum(stored.size for stored in archive.values())
             version = _member(archive, _MARK).tolist() if size <= MAX_BYTES else None
             if version == VERSION:
                 return _checked({f.name: _member(archive, f.name) for f in dataclasses.fields(Log)})
-    except _DAMAGE as error:
+    except ValueError as error:
         raise ValueError(f"{path}: the log is damaged or cut short ({error})") from None
     if version is None:
         raise ValueError(f"{path}: {size:,} bytes is past the limit of {MAX_BYTES:,} for a log")
     raise ValueError(f"{path}: the log has version {version!r:.20}, and this olu reads {VERSION}")
 
 
-# What zipfile and NumPy raise for bad bytes. A header may claim more memory than there is.
-_DAMAGE = (
-    ValueError, zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, TokenError,
-    SyntaxError, MemoryError,
-)  # fmt: skip
-
-
-def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    if f"{name}.npy" not in archive.namelist():
+def _member(archive: dict[str, Stored], name: str) -> np.ndarray:
+    if name not in archive:
         raise ValueError(f"it lacks {name!r}")
-    # Read whole, so that the checksum is checked.
-    return np.lib.format.read_array(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+    return archive[name].read()
 
 
 def _checked(arrays: dict[str, np.ndarray]) -> Log:
