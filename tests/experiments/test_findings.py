@@ -24,6 +24,19 @@ def test_only_learners_with_momentum_escape_theorem_3_3():
     assert max(scores.values()) < 0.1
 
 
+def test_a_larger_stake_closes_much_of_haar_olrs_gap_to_discounting():
+    stream = olu.streams.switching(zoo.ROUNDS, 8, noise=2.0)
+    discounted, bold, plain = (
+        scoring.relative_regret(stream, learner)
+        for learner in (
+            olu.BetaFTRL(clip=1.0),
+            olu.HaarOLR(zoo.ROUNDS, wealth=8192.0),
+            olu.HaarOLR(zoo.ROUNDS),
+        )
+    )
+    assert discounted < bold < (discounted + plain) / 2 and plain < 0.5
+
+
 def test_auto_ftrl_is_near_the_best_beta_where_a_fixed_one_is_not():
     ratios = own_beta.measure(20_000, 8, [2_000], Effort()).values()
     assert statistics.median(ratio.auto for ratio in ratios) < 1

@@ -33,6 +33,7 @@ LEARNERS = {
     "lion": Choice(learners.Lion(), 0.001),
     "ader": Choice(learners.Ader(), 0.004),
     "parameter-free": Choice(learners.ParameterFree(), 0.064),
+    "haar-olr": Choice(learners.HaarOLR(), 0.512),
     "auto-ftrl": Choice(learners.AutoFTRL(), 0.001),
     "stride": Choice(learners.Stride(), 0.0025),
 }

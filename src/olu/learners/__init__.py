@@ -5,6 +5,7 @@ from olu.learners.base import Learner
 from olu.learners.descent import OGD, SGD
 from olu.learners.dynamic import Ader, ParameterFree
 from olu.learners.ftrl import AdaGrad, Adam, BetaFTRL, ScaleFreeFTRL
+from olu.learners.haar import HaarOLR
 from olu.learners.leader import Lion, Signum
 from olu.learners.memoryless import AdaDelta, RMSProp
 from olu.learners.stride import Stride
@@ -18,6 +19,7 @@ __all__ = [
     "Ader",
     "AutoFTRL",
     "BetaFTRL",
+    "HaarOLR",
     "Learner",
     "Lion",
     "ParameterFree",

@@ -16,6 +16,7 @@ LEARNERS = {
     "BetaFTRL": (learners.BetaFTRL(clip=1.0), "discounted FTRL, β = 0.9"),
     "Ader": (learners.Ader(horizon=ROUNDS), "Hedge over gradient descents"),
     "ParameterFree": (learners.ParameterFree(horizon=ROUNDS), "a sum of mirror descents"),
+    "HaarOLR": (learners.HaarOLR(horizon=ROUNDS), "a bet on each Haar feature"),
     "AutoFTRL": (learners.AutoFTRL(), "the leader, with a learned discount"),
 }
 
@@ -48,7 +49,7 @@ def section(effort: Effort) -> Section:
         f"Dynamic regret over {ROUNDS:,} rounds, against minus the sign of the noiseless mean, as "
         "a share of the regret of never moving. Settings are the defaults, and updates are cut to "
         "[−1, 1]. In Theorem 3.3's stream every other loss is zero, so a learner without momentum "
-        "plays zero whenever it counts. Ader and ParameterFree are told the horizon, and take the "
-        "largest loss so far as their bound, which heavy tails inflate."
+        "plays zero whenever it counts. Ader, ParameterFree and HaarOLR are told the horizon, and "
+        "take the largest loss so far as their bound, which heavy tails inflate."
     )
     return Section("Other optimizers, and recent dynamic learners", [method, table], "learners")
