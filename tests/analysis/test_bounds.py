@@ -7,7 +7,7 @@ import pytest
 
 import olu
 from olu import bounds, regret
-from olu.experiments.paper import tightness
+from olu.experiments.paper.sections import tightness
 
 CASES = json.loads((Path(__file__).parents[1] / "golden.json").read_text())["cases"]
 

@@ -8,8 +8,9 @@ from typer.testing import CliRunner
 
 import olu
 from olu.cli import app
-from olu.experiments.paper import conversion, disguise, document, theorems, tightness
+from olu.experiments.paper import document
 from olu.experiments.paper.claims import Check, Claim, Correction
+from olu.experiments.paper.sections import conversion, disguise, theorems, tightness
 
 
 def run(folder):

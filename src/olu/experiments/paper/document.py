@@ -5,8 +5,15 @@ import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from olu.experiments.paper import conversion, disguise, hinge, optimization, rates, theorems
 from olu.experiments.paper.claims import Check, Claim
+from olu.experiments.paper.sections import (
+    conversion,
+    disguise,
+    hinge,
+    optimization,
+    rates,
+    theorems,
+)
 from olu.files import write_atomically
 from olu.report.page import Badge, Block, Formula, Link, Note, Page, Section, Table, show
 

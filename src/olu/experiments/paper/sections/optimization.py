@@ -9,7 +9,7 @@ from scipy.integrate import quad
 
 from olu.analysis import regret, streams
 from olu.experiments.paper.claims import Check, Claim, Correction, exponent, near, same
-from olu.experiments.paper.rates import lower_bound_plays
+from olu.experiments.paper.sections.rates import lower_bound_plays
 from olu.learners import SGD, BetaFTRL, Learner
 from olu.report import plots
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from olu.analysis import bounds, streams
 from olu.analysis.play import play
-from olu.experiments.paper import tightness
 from olu.experiments.paper.claims import ROUNDING, Check, Claim, same
+from olu.experiments.paper.sections import tightness
 from olu.learners import BetaFTRL
 from olu.report import plots
 
