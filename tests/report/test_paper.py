@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,6 +36,41 @@ def test_every_claim_holds(report):
     assert all(claims[name]["correction"]["counterexample"] for name in wrong)
 
 
+def test_misprints_are_told_from_changes_of_substance(report):
+    _, result, claims = report
+    kinds = {name: c["correction"]["kind"] for name, c in claims.items() if c["correction"]}
+    assert kinds["theorem-4.1"] == kinds["lemma-b.5"] == "misprint"  # each a misplaced index
+    assert kinds["corollary-3.4"] == kinds["corollary-3.5"] == "substance"  # missing assumptions
+    misprints = list(kinds.values()).count("misprint")
+    counts = (
+        f"{len(claims) - len(kinds)} hold as printed, {misprints} once a misprint is mended, and "
+        f"{len(kinds) - misprints} after a change of substance"
+    )
+    root = Path(__file__).parents[2]
+    docs = [(root / name).read_text(encoding="utf-8") for name in ("README.md", "docs/paper.md")]
+    for text in (result.stdout, *docs):
+        assert counts in " ".join(text.split())
+
+
+def test_the_page_opens_on_the_idea(report, open_page):
+    page = open_page(report[0] / "index.html")
+    headings = page.locator("h2").all_inner_texts()
+    assert headings[:4] == ["The game", "Why Adam is FTRL", "Notation", "The claims, checked"]
+    assert "ICML 2024, arXiv 2402.01567" in page.locator(".note").first.inner_text()
+    assert page.locator("#game .formula").bounding_box()["y"] < 800
+    caption = page.locator("#idea figcaption").inner_text()
+    adam, *others = map(int, re.search(r"regret (\d+).*\((\d+)\).*\((\d+)\)", caption).groups())
+    assert 0 < 2 * adam < min(others)
+    misprint, substance = (
+        page.locator(f'[id="{name}"] h3 .badge').evaluate(
+            "badge => [badge.innerText, getComputedStyle(badge).backgroundColor]"
+        )
+        for name in ("lemma-b.5", "corollary-3.5")
+    )
+    assert (misprint[0], substance[0]) == ("misprint", "change of substance")
+    assert misprint[1] != substance[1]
+
+
 def test_figure_2_states_its_reading_and_the_crossing(report):
     method = report[2]["figure-2"]["method"]
     assert "α = 0.000709" in method
@@ -46,7 +82,7 @@ def test_figure_2_states_its_reading_and_the_crossing(report):
 def test_the_page_loads_offline(report, open_page):
     page = open_page(report[0] / "index.html")
     assert page.locator("section section:has(.formula)").count() == len(report[2])
-    assert page.locator("img").count() == 9
+    assert page.locator("img").count() == 10
     assert page.locator(".bad").count() == 0
 
 
@@ -84,7 +120,7 @@ def test_a_bound_cut_by_a_fifth_fails_its_claim(monkeypatch):
 def test_nan_or_a_counterexample_that_refutes_nothing_fails():
     claim = Claim("a", "A", "B", [], "", [Check("x", np.nan)])
     assert json.loads(json.dumps(claim.to_dict(), allow_nan=False))["holds"] is False
-    fix = Correction("", "", [Check("y", 0.0, low=1.0)])
+    fix = Correction("misprint", "", "", [Check("y", 0.0, low=1.0)])
     assert not Claim("a", "A", "B", [], "", [Check("x", 0.0)], fix).holds
 
 

@@ -7,7 +7,7 @@ import typer
 
 from olu.files import require_writable
 
-_COLORS = {"good": "green", "warn": "yellow", "bad": "red"}
+_COLORS = {"good": "green", "info": "blue", "warn": "yellow", "bad": "red"}
 _OUT = Path("out")
 
 
@@ -24,7 +24,7 @@ def paper(
 
     def report(claim: document.Claim) -> None:
         badge = document.verdict(claim)
-        verdict = typer.style(f"{badge.text:<16}", fg=_COLORS[badge.tone])
+        verdict = typer.style(f"{badge.text:<19}", fg=_COLORS[badge.tone])
         typer.echo(f"{verdict}  {claim.place}")
         for check in claim.evidence:
             if not check.passed:

@@ -17,13 +17,15 @@ import jinja2
 
 from olu.files import write_atomically
 
+Tone: TypeAlias = Literal["good", "info", "warn", "bad", "plain"]
+
 
 @dataclass(frozen=True)
 class Badge:
     """A short coloured label, for a section's heading or a table's cell."""
 
     text: str
-    tone: Literal["good", "warn", "bad", "plain"] = "plain"
+    tone: Tone = "plain"
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Note:
 
     title: str
     text: str
+    tone: Tone = "warn"
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -32,8 +32,13 @@ class Check(NamedTuple):
 
 
 class Correction(NamedTuple):
-    """Where the paper is wrong. The `counterexample` passes only if it refutes what is printed."""
+    """Where the paper is wrong. The `counterexample` passes only if it refutes what is printed.
 
+    A misprint is a wrong index, sign or constant: once it is mended, the argument stands as it is.
+    A change of substance needs another assumption, conclusion or step of proof.
+    """
+
+    kind: Literal["misprint", "substance"]
     printed: str
     corrected: str
     counterexample: Sequence[Check]
@@ -72,6 +77,7 @@ class Claim:
             "figures": [check.to_dict() for check in self.checks],
             "correction": fix
             and {
+                "kind": fix.kind,
                 "printed": fix.printed,
                 "corrected": fix.corrected,
                 "counterexample": [check.to_dict() for check in fix.counterexample],

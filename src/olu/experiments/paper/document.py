@@ -1,10 +1,12 @@
 """Run every section, and write `index.html` and `claims.json`."""
 
+import collections
 import json
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from olu.experiments.paper import opening
 from olu.experiments.paper.claims import Check, Claim
 from olu.experiments.paper.sections import (
     conversion,
@@ -21,6 +23,12 @@ SECTIONS = [disguise, theorems, conversion, rates, optimization, hinge]
 
 Chapters = dict[str, list[Claim]]
 
+_HOLDS, _FAILS = Badge("holds", "good"), Badge("fails", "bad")
+_CORRECTED = {
+    "misprint": Badge("misprint", "info"),
+    "substance": Badge("change of substance", "warn"),
+}
+
 
 def check(on_claim: Callable[[Claim], None] = lambda claim: None) -> Chapters:
     """Every claim, under its section's title. `on_claim` sees each as soon as it is decided."""
@@ -35,20 +43,13 @@ def check(on_claim: Callable[[Claim], None] = lambda claim: None) -> Chapters:
 def write(chapters: Chapters, folder: Path, appendix: Sequence[Section] = ()) -> None:
     """Write both files. The `appendix` follows the claims on the page, and is not in the JSON."""
     claims = [claim for chapter in chapters.values() for claim in chapter]
-    overview = Table(
-        ["Place", "Claim", "Verdict"],
-        [[Link(claim.place, claim.id), claim.statement, verdict(claim)] for claim in claims],
-    )
     sections = [
         Section(title, [_card(claim) for claim in chapter], f"part-{number}")
         for number, (title, chapter) in enumerate(chapters.items(), 1)
     ]
-    lead = (
-        "Each statement of “Understanding Adam Optimizer via Online Learning of Updates: Adam is "
-        f"FTRL in Disguise”, put to a computation. {summary(claims)} A computation can refute a "
-        "theorem, but not prove one."
-    )
-    page = Page("Adam is FTRL in disguise, checked", lead, [overview, *sections, *appendix]).html()
+    citation = Note("The paper:", opening.CITATION, "plain")
+    blocks: list[Block] = [citation, *opening.sections(), _overview(claims), *sections, *appendix]
+    page = Page(opening.TITLE, opening.LEAD, blocks).html()
     listing = json.dumps([claim.to_dict() for claim in claims], indent=2, allow_nan=False)
     write_atomically(folder / "index.html", page)
     write_atomically(folder / "claims.json", listing + "\n")
@@ -56,24 +57,42 @@ def write(chapters: Chapters, folder: Path, appendix: Sequence[Section] = ()) ->
 
 def verdict(claim: Claim) -> Badge:
     if not claim.holds:
-        return Badge("fails", "bad")
-    return Badge("holds, corrected", "warn") if claim.correction else Badge("holds", "good")
+        return _FAILS
+    return _CORRECTED[claim.correction.kind] if claim.correction else _HOLDS
 
 
 def summary(claims: Sequence[Claim]) -> str:
-    held = [claim for claim in claims if claim.holds]
-    corrected = sum(claim.correction is not None for claim in held)
+    count = collections.Counter(map(verdict, claims))
     return (
-        f"Of {len(claims)} claims, {len(held) - corrected} hold as printed, {corrected} hold once "
-        f"corrected, and {len(claims) - len(held) or 'none'} fail."
+        f"Of {len(claims)} claims, {count[_HOLDS]} hold as printed, "
+        f"{count[_CORRECTED['misprint']]} once a misprint is mended, and "
+        f"{count[_CORRECTED['substance']]} after a change of substance. "
+        f"{count[_FAILS] or 'None'} fail."
     )
+
+
+def _overview(claims: Sequence[Claim]) -> Section:
+    meanings = [
+        [_HOLDS, "It holds as printed."],
+        [_CORRECTED["misprint"], "It holds once an index, a sign or a constant is mended."],
+        [_CORRECTED["substance"], "It holds with another assumption, conclusion or step of proof."],
+    ]
+    rows = [[Link(claim.place, claim.id), claim.statement, verdict(claim)] for claim in claims]
+    blocks: list[Block] = [
+        f"{summary(claims)} Each is put to a computation below, which can refute a theorem but "
+        "not prove one. Places and equation numbers are the paper's.",
+        Table(["Verdict", "Meaning"], meanings),
+        Table(["Place", "Claim", "Verdict"], rows),
+    ]
+    return Section("The claims, checked", blocks, "claims")
 
 
 def _card(claim: Claim) -> Section:
     blocks: list[Block] = [*map(Formula, claim.formulas), claim.method]
     blocks.append(_table("Check", claim.checks))
     if fix := claim.correction:
-        blocks += [Note("As printed:", fix.printed), Note("Corrected:", fix.corrected)]
+        tone = _CORRECTED[fix.kind].tone
+        blocks += [Note("As printed:", fix.printed, tone), Note("Corrected:", fix.corrected, tone)]
         blocks.append(_table("Counterexample to what is printed", fix.counterexample))
     title = f"{claim.place}: {claim.statement}"
     return Section(title, [*blocks, *claim.exhibits], claim.id, verdict(claim))

@@ -52,6 +52,7 @@ def _lemma(plays: list[np.ndarray], rng: np.random.Generator) -> Claim:
             ),
         ],
         Correction(
+            "misprint",
             "In its proof, (B.9) weights the regret at round t − 1 by β^(t−s).",
             "The weight is β^(t−1−s). The lemma itself stands.",
             [Check("Largest gap in that recursion, as printed", np.abs(printed).max(), low=0.01)],
@@ -104,6 +105,7 @@ def _finest_partition(updates: np.ndarray, rng: np.random.Generator) -> Claim:
             ),
         ],
         Correction(
+            "misprint",
             "The proofs set ū at round t to u at round t, and U = αD_β.",
             "It is u at round t − 1, the comparator that meets that loss. D_β stands for M.",
             [
@@ -141,6 +143,7 @@ def _clipped_step() -> Claim:
         "counterexample.",
         [Check("Largest Theorem B.4 / (B.19)", max(ratios), high=1 + ROUNDING)],
         Correction(
+            "substance",
             "(B.18) is at most (B.19).",
             "It need not be: take v = (1, 0), β = 1/2 and D = 1. But (B.19) follows from Theorem "
             "B.4 directly, as the largest discounted loss is at most their 2-norm.",

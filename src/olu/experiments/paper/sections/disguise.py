@@ -12,7 +12,7 @@ from olu.experiments.paper.claims import Check, Claim, Correction, same
 from olu.learners import OGD, Adam, BetaFTRL, ScaleFreeFTRL
 from olu.report import plots
 
-TITLE = "Adam is FTRL in disguise"
+TITLE = "Optimizers as online learners"
 _ROUNDS = np.arange(1, 61)
 _GRADIENTS = np.sin(_ROUNDS / 6) + np.random.default_rng(0).normal(size=len(_ROUNDS))
 _SOLVER = 1e-6  # A minimum found from values alone is good to about sqrt(rounding).
@@ -105,6 +105,7 @@ def _regulariser() -> Claim:
             same("Largest change when the losses are scaled by 1e±200", rescaled, updates),
         ],
         Correction(
+            "misprint",
             "(A.1) has the regulariser x² / η.",
             "It is x² / (2η), as in Section 2.",
             [

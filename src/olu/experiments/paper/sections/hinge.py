@@ -152,6 +152,7 @@ def _gradients() -> Claim:
             same("Largest gap from the gradient that Figure 2 uses", _PROBLEM.slope(w), slopes),
         ],
         Correction(
+            "misprint",
             "The gradient is 1 − λ, and then −λ.",
             "Both signs are flipped.",
             [Check("Largest printed gradient / true slope", (printed / slopes).max(), high=0.0)],
@@ -216,6 +217,7 @@ def _totals() -> Claim:
             ),
         ],
         Correction(
+            "substance",
             "The totals have no d in them.",
             "A coordinate is drawn once in d rounds, so both totals have a factor 1/d.",
             [

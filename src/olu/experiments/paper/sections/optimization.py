@@ -106,6 +106,7 @@ def _nonconvex() -> Claim:
             same("Gap between the sides on the counterexample", *exact),
         ],
         Correction(
+            "misprint",
             "The gradient of round t is taken along the update of round t, which depends on it.",
             "It is taken along the update of round t − 1. Even if the circle is solved, the "
             "printed form fails for F = w²/2 from w = 1, with Δ = −g/2 and T = 2.",
@@ -128,6 +129,7 @@ def _convex() -> Claim:
         f"starting points, after each round from 2 to {len(total)}.",
         [Check("Largest left side − right side", (change - total)[1:].max(), high=1e-12)],
         Correction(
+            "substance",
             "For convex F, s = 1 suffices.",
             f"The equality becomes an inequality. On the counterexample above, the left side is "
             f"{left:g} and the right side is {right:g}.",

@@ -90,6 +90,7 @@ def _lower_bound() -> Claim:
             Check("Largest norm of a loss", norms.max(), high=1),
         ],
         Correction(
+            "misprint",
             "The path length is at most 1 in each coordinate, and every loss has norm 1.",
             "The path goes from −1 to 1, so its length is 2. The norm is at most 1: where 4 does "
             "not divide T, the last losses are zero.",
@@ -212,6 +213,7 @@ def _clipped_rate() -> Claim:
             _under_bound(rates),
         ],
         Correction(
+            "substance",
             "It holds for any α, and the tuned rate has ∛P. Its proof has the term DG / (1 − β).",
             "It needs α = D. The rate has ∛(P + D), since regret does not vanish at P = 0. "
             "The term is PG / (1 − β).",
@@ -291,6 +293,7 @@ def _unbounded_rate() -> Claim:
             _under_bound(rates),
         ],
         Correction(
+            "substance",
             "The tuned rate √(PT) holds for any P.",
             "It needs P of at least about αM, so the rate has P + αM.",
             [Check("Regret at P = 0, where the printed rate is 0", _static_regret(None), low=1.0)],
