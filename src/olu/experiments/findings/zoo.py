@@ -18,6 +18,8 @@ LEARNERS = {
     "ParameterFree": (learners.ParameterFree(horizon=ROUNDS), "a sum of mirror descents"),
     "HaarOLR": (learners.HaarOLR(horizon=ROUNDS), "a bet on each Haar feature"),
     "AutoFTRL": (learners.AutoFTRL(), "the leader, with a learned discount"),
+    "ParameterFree, large stake": (learners.ParameterFree(ROUNDS, wealth=8192.0), "wealth 8,192"),
+    "HaarOLR, large stake": (learners.HaarOLR(ROUNDS, wealth=8192.0), "wealth 8,192"),
 }
 
 
@@ -47,9 +49,10 @@ def section(effort: Effort) -> Section:
     )
     method = (
         f"Dynamic regret over {ROUNDS:,} rounds, against minus the sign of the noiseless mean, as "
-        "a share of the regret of never moving. Settings are the defaults, and updates are cut to "
-        "[−1, 1]. In Theorem 3.3's stream every other loss is zero, so a learner without momentum "
-        "plays zero whenever it counts. Ader, ParameterFree and HaarOLR are told the horizon, and "
-        "take the largest loss so far as their bound, which heavy tails inflate."
+        "a share of the regret of never moving. Settings are the defaults unless given, and "
+        "updates are cut to [−1, 1]. In Theorem 3.3's stream every other loss is zero, so a "
+        "learner without momentum plays zero whenever it counts. Ader, ParameterFree and HaarOLR "
+        "are told the horizon, and take the largest loss so far as their bound, which heavy tails "
+        "inflate. The last two also start with a small stake, which caps their total loss."
     )
     return Section("Other optimizers, and recent dynamic learners", [method, table], "learners")
