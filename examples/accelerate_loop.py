@@ -19,7 +19,7 @@ def main(epochs=20):
     loader = DataLoader(TensorDataset(x, x.sin()), batch_size=16, shuffle=True)
     model = torch.nn.Sequential(torch.nn.Linear(1, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
     # `max_grad_norm` takes the place of `accelerator.clip_grad_norm_`.
-    optimizer = olu.torch.AdamW(model.parameters(), lr=0.02, max_grad_norm=1.0, ema=0.95)
+    optimizer = olu.torch.AdamW(model, lr=0.02, max_grad_norm=1.0, ema=0.95)
 
     accelerator = Accelerator(gradient_accumulation_steps=2)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)

@@ -20,7 +20,7 @@ class Sine(lightning.LightningModule):
         )
 
     def configure_optimizers(self):
-        return olu.torch.AdamW(self.parameters(), lr=0.02, ema=0.95)
+        return olu.torch.AdamW(self, lr=0.02, ema=0.95)
 
     def training_step(self, batch):
         return mse_loss(self.net(batch[0]), batch[1])
