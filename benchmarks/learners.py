@@ -12,7 +12,7 @@ from step import Model, fused, race
 
 import olu
 from olu import ops
-from olu.compile.rule import trace
+from olu.compile.rules.tracing import trace
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ def eager(learner, params):
 
 
 def rows(scale):
-    builtin = [getattr(olu, name)() for name in olu.learners.__all__ if name != "Learner"]
+    builtin = [getattr(olu, name)() for name in olu.learners.__all__ if "Learner" not in name]
+    builtin = [learner for learner in builtin if trace(learner).is_replayable]
     for learner in [AdaBelief(), *builtin]:
         name, arrays = type(learner).__name__, len(trace(learner).per_coordinate)
         # A bank of experts has many times Adam's state, and would not fit ten times over.

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from olu.torch.engine import devices
+from olu.torch.engine.tables import devices
 
 GPU = torch.cuda.is_available()
 if not GPU:

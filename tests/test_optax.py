@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from learner_support import ON_COORDINATES, ON_MATRICES, ON_TENSORS, name_of
 
 import olu
 from olu.optax import as_format_1, migrate, scale_by_learner, transform
 
-EXPORTED = [getattr(olu.learners, name) for name in olu.learners.__all__]
 LEARNERS = [
-    *(c() for c in EXPORTED if hasattr(c, "observe") and c is not olu.Learner),
+    *ON_COORDINATES,
     olu.Adam(amsgrad=True),
     olu.BetaFTRL(0.8, 0.95, clip=0.5, eps=0.01),
 ]
@@ -226,3 +226,42 @@ def test_sharded_arrays_stay_sharded_and_exchange_nothing():
 def test_without_jax_the_error_names_the_extra():
     done = run_python("import sys, olu; sys.modules['jax'] = None; olu.optax")
     assert "pip install '.[jax]'" in done.stderr.splitlines()[-1]
+
+
+def trained(optimizer, params, gradients):
+    def step(carried, gradient):
+        updates, state = optimizer.update(gradient, carried[1], carried[0])
+        return (optax.apply_updates(carried[0], updates), state), None
+
+    return jax.lax.scan(step, (params, optimizer.init(params)), gradients)[0][0]
+
+
+@pytest.mark.parametrize(
+    "learner", [*ON_TENSORS, *ON_MATRICES, olu.MatrixFTRL(block=3)], ids=name_of
+)
+def test_rules_that_see_more_play_as_in_numpy_also_on_flaxs_kernels(learner):
+    losses = np.random.default_rng(1).normal(size=(12, 4, 4 if name_of(learner) == "SOAP" else 7))
+    expected = olu.play(learner, losses, 0.1).sum(0)
+    with jax.enable_x64():
+        for name, seen in ("w", lambda x: x), ("kernel", np.matrix_transpose):
+            start = {name: jnp.zeros_like(seen(expected))}
+            got = trained(transform(learner, 0.1), start, {name: seen(losses)})
+            np.testing.assert_allclose(seen(got[name]), expected, rtol=1e-6, atol=1e-12)
+
+
+def test_a_matrix_learner_leaves_tables_and_vectors_to_adam():
+    losses = {"embed": {"embedding": LOSSES}, "dense": {"kernel": LOSSES, "bias": LOSSES[:, 0]}}
+    params = jax.tree.map(lambda x: jnp.ones(x.shape[1:]), losses)
+    ours = trained(transform(olu.Muon(), 0.1, weight_decay=0.1, rest_factor=0.5), params, losses)
+    adam = trained(optax.adamw(0.05, weight_decay=0.1), params, losses)
+    gaps = jax.tree.map(lambda a, b: bool(abs(a - b).max() < 1e-4), ours, adam)
+    assert gaps == {"embed": {"embedding": True}, "dense": {"kernel": False, "bias": True}}
+
+
+def test_lamb_is_optaxs():
+    with jax.enable_x64():
+        losses = {"a": jnp.array(LOSSES), "b": jnp.array(LOSSES[:, 0])}
+        params = {"a": jnp.ones((3, 4)), "b": jnp.zeros(4)}
+        ours = trained(transform(olu.LAMB(), 0.1, weight_decay=0.1), params, losses)
+        theirs = trained(optax.lamb(0.1, weight_decay=0.1), params, losses)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-9), ours, theirs)

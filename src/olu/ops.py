@@ -1,7 +1,8 @@
 """The arithmetic that a learner may use, besides Python's operators.
 
-Every function works coordinate by coordinate, on floats, NumPy, JAX and torch arrays, and on the
-traced values from which kernels are built.
+Every function works on floats, NumPy, JAX and torch arrays, and on the traced values from which
+kernels are built. Most work coordinate by coordinate. The reductions see a whole tensor, and `eye`,
+`eigh` and `qr` are for a `MatrixLearner`.
 
 >>> from olu import ops
 >>> ops.clip(ops.hypot(3.0, 4.0), -1.0, 4.5)
@@ -14,8 +15,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 __all__ = [
-    "Value", "abs", "clip", "divide", "exp", "expm1", "floor", "flush", "fma", "hypot", "log",
-    "log1p", "maximum", "minimum", "sign", "sqrt", "tanh", "where",
+    "Value", "abs", "clip", "divide", "eigh", "exp", "expm1", "eye", "floor", "flush", "fma",
+    "hypot", "log", "log1p", "max", "maximum", "mean", "minimum", "norm", "qr", "sign", "sqrt",
+    "sum", "tanh", "where",
 ]  # fmt: skip
 
 Value: TypeAlias = Any
@@ -121,6 +123,77 @@ def flush(x: Value) -> Value:
     return where(abs(x) < smallest, 0.0, x)
 
 
+def sum(x: Value, axis: Any = None, *, over: str = "tensor") -> Value:
+    """The sum over the tensor, or with `over="all"` over all that the rule steps.
+
+    In a `MatrixLearner` it is over the matrix, or along `axis` -1 or -2, which is kept.
+
+    >>> sum(np.array([[1.0, 2.0], [3.0, 4.0]]), axis=-1).tolist()
+    [[3.0], [7.0]]
+    """
+    return _reduce("sum", x, axis, over)
+
+
+def mean(x: Value, axis: Any = None, *, over: str = "tensor") -> Value:
+    """The mean, over what `sum` is."""
+    return _reduce("mean", x, axis, over)
+
+
+def max(x: Value, axis: Any = None, *, over: str = "tensor") -> Value:
+    """The largest value, over what `sum` is."""
+    return _reduce("max", x, axis, over)
+
+
+def norm(x: Value, axis: Any = None, *, over: str = "tensor") -> Value:
+    """sqrt(sum(x^2)), without overflow or underflow in the squares.
+
+    >>> float(norm(np.array([3e300, 4e300])))
+    5e+300
+    """
+    if axis is None and hasattr(library_of(x), "reduce"):
+        return _reduce("norm", x, axis, over)
+    largest = max(abs(x), axis, over=over)
+    return largest * sqrt(sum(divide(x, largest) ** 2, axis, over=over))
+
+
+def eye(size: Value) -> Value:
+    """The identity matrix. `size` is `rows` or `columns`, as in `x.shape[-1]`."""
+    return library_of(size).eye(size)
+
+
+def eigh(x: Value) -> tuple[Value, Value]:
+    """A symmetric matrix's eigenvalues, ascending in one row, and its eigenvectors, as columns.
+
+    Where the method does not converge, they are the matrix's diagonal and the identity.
+
+    >>> values, vectors = eigh(np.array([[2.0, 1.0], [1.0, 2.0]]))
+    >>> ((vectors * values) @ vectors.mT).round(6).tolist()
+    [[2.0, 1.0], [1.0, 2.0]]
+    """
+    if hasattr(library := library_of(x), "reduce"):
+        return library.eigh(x)
+    diagonal, identity = x.diagonal(0, -2, -1), _identity_like(x)
+    try:
+        values, vectors = library.linalg.eigh(x)
+    except (RuntimeError, np.linalg.LinAlgError):
+        if x.ndim == 2:
+            return diagonal[None], identity
+        values, vectors = zip(*map(eigh, x), strict=True)  # the others need not fail with it
+        return library.stack(values), library.stack(vectors)
+    converged = library.isfinite(sum(vectors, (-2, -1)) + sum(values[..., None], (-2, -1)))
+    values = where(converged, values[..., None, :], diagonal[..., None, :])
+    return values, where(converged, vectors, identity)
+
+
+def qr(x: Value) -> tuple[Value, Value]:
+    """`q` with orthonormal columns and triangular `r`, with `x = q @ r` and no `r[i, i] < 0`."""
+    if hasattr(library := library_of(x), "reduce"):
+        return library.qr(x)
+    q, r = library.linalg.qr(x)
+    is_negative = r.diagonal(0, -2, -1)[..., None] < 0
+    return where(is_negative.mT, -q, q), where(is_negative, -r, r)
+
+
 def cast(x: Value, dtype: str) -> Value:
     """Convert to a dtype such as "int32". Floats are cut towards zero. For storage formats."""
     library = library_of(x)
@@ -158,6 +231,20 @@ def library_of(*values: Value) -> Any:
         if hasattr(value, "__array_namespace__") and value.__array_namespace__() is not np:
             return value.__array_namespace__()
     return np
+
+
+def _identity_like(x: Value) -> Value:
+    place = {"device": x.device} if library_of(x).__name__ == "torch" else {}
+    return library_of(x).eye(x.shape[-1], dtype=x.dtype, **place)
+
+
+def _reduce(name: str, x: Value, axis: Any, over: str) -> Value:
+    if over not in ("tensor", "all") or (over == "all" and axis is not None):
+        raise ValueError(f'over must be "tensor", or "all" without an axis, not {over!r}')
+    if hasattr(library := library_of(x), "reduce"):
+        return library.reduce(name, x, over if axis is None else axis)
+    function = getattr(library, "amax" if name == "max" else name)
+    return function(x) if axis is None else function(x, axis, keepdims=True)
 
 
 def _call(name: str, *values: Value) -> Value:

@@ -8,7 +8,7 @@ import torch
 
 from olu import ops
 from olu.kernels.program import Array, Reduction, assemble, index, split_jobs
-from olu.torch.engine.devices import Column, Device, Table
+from olu.torch.engine.tables.devices import Column, Device, Table
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, math.inf, -math.inf, math.nan, 1e-30, 1e30]
 

@@ -11,6 +11,7 @@ import pytest
 def test_kernels_build_for_sm90():
     pytest.importorskip("triton")
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     subprocess.run([sys.executable, __file__], env=environment, check=True)
 
 
@@ -34,18 +35,24 @@ def ptx(program, lanes=None):
 
 def main():
     import torch
+    from learner_support import ON_COORDINATES
 
     import olu
-    from olu.compile.catch_up import derive
-    from olu.compile.schedule import fold
+    from olu.compile.schedule.stages import fold
+    from olu.compile.sparse.catch_up import derive
+    from olu.compile.step import NORM, OUTPUT, Dtypes
     from olu.torch.monitor.measures import in_kernel
 
     def step_of(learner, dtype="float32", **options):
-        optimizer = olu.torch.OLU([torch.zeros(1)], learner, 0.1, **options)
-        return optimizer._engine.groups(optimizer)[0].step(dtype, dtype)
+        is_matrix = isinstance(learner, olu.MatrixLearner)
+        group = {"params": [torch.zeros(1)], "matrix": is_matrix}
+        optimizer = olu.torch.OLU([group], learner, 0.1, **options)
+        dtypes = Dtypes(dtype, dtype, products="bfloat16" if is_matrix else None)
+        return optimizer._engine.groups(optimizer)[0].step(dtypes)
 
     def kernels(*sweeps):
-        return [program for s in sweeps for stage in s.stages for program in stage[:2] if program]
+        stages = [stage for sweep in sweeps for stage in sweep.stages]
+        return [p for s in stages for p in (s.head, *(part.program for part in s.passes)) if p]
 
     adam = step_of(olu.Adam())
     text = ptx(kernels(*adam.sweeps(None))[-1])
@@ -57,12 +64,12 @@ def main():
     precise = step_of(olu.Adam(), "float64")
     replay = derive(adam, precise, frozenset())
     programs = [replay.head, fold(((adam.weight.name, "max"),))]
-    programs += kernels(adam.norm, *adam.sweeps(in_kernel), *precise.sweeps(None))
+    programs += kernels(*adam.sweeps(NORM), *adam.sweeps(in_kernel), *precise.sweeps(None))
     short = step_of(olu.Adam(), "bfloat16", state="8bit", query="exponential")
     rich = step_of(olu.Adam(), "float16", state="compact", query="uniform", ema=0.9)
-    programs += kernels(*short.sweeps(None), *rich.sweeps(None), *rich.output)
-    for name in sorted(set(olu.learners.__all__) - {"Learner"}):
-        programs.append(kernels(*step_of(getattr(olu, name)()).sweeps(None))[-1])
+    programs += kernels(*short.sweeps(None), *rich.sweeps(None), *rich.sweeps(OUTPUT))
+    programs += [kernels(*step_of(learner).sweeps(None))[-1] for learner in ON_COORDINATES]
+    programs += kernels(*step_of(olu.MatrixFTRL()).sweeps(None), *step_of(olu.LAMB()).sweeps(None))
     for program in programs:
         assert ".target sm_90" in ptx(program)
     assert ".target sm_90" in ptx(replay.body, lanes=64)

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import olu
-from olu.compile.rule import trace
+from olu.compile.rules.tracing import trace
 from olu.kernels.cpu import launch as cpu
 
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from learner_support import ON_COORDINATES
 
 import olu
 from olu.learners.ftrl import in_ratio_form
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden.json").read_text())["cases"]
-LEARNERS = [getattr(olu, name)() for name in olu.learners.__all__ if name != "Learner"]
 
 
 def literal(losses, beta1, beta2, eps=0.0):
@@ -113,7 +113,7 @@ def test_updates_equal_torchs(learner, oracle):
     np.testing.assert_allclose(olu.play(learner, losses, 0.1)[1:], torch.stack(expected), 1e-9)
 
 
-@pytest.mark.parametrize("learner", LEARNERS, ids=lambda learner: type(learner).__name__)
+@pytest.mark.parametrize("learner", ON_COORDINATES, ids=lambda learner: type(learner).__name__)
 def test_the_kernel_equals_the_rule_on_arrays(learner):
     losses = np.random.default_rng(1).normal(size=(70, 3, 25)).clip(-1, 1)
     losses[20:30] = 0

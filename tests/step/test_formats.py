@@ -4,6 +4,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from learner_support import ON_COORDINATES
 
 import olu
 from olu.experiments.language import Size, train
@@ -13,8 +14,6 @@ from olu.step.noise import Noise
 
 LIMITS = {"compact": 0.005, "8bit": 0.04}
 both = pytest.mark.parametrize("name", LIMITS)
-EXPORTED = [getattr(olu.learners, name) for name in olu.learners.__all__]
-LEARNERS = [c() for c in EXPORTED if hasattr(c, "observe") and c is not olu.Learner]
 
 
 def format_of(name, learner, fields=None):
@@ -251,7 +250,7 @@ ODD = olu.Adam((0.9, 0.5)), olu.Adam((0.9, 0.0)), olu.Adam((0.0, 0.9)), olu.Beta
 
 
 @both
-@pytest.mark.parametrize("learner", [*LEARNERS, *SLOW, *ODD, UsersAdam()], ids=repr)
+@pytest.mark.parametrize("learner", [*ON_COORDINATES, *SLOW, *ODD, UsersAdam()], ids=repr)
 def test_every_learners_default_codes_keep_the_documented_error(name, learner):
     gradients = torch.tensor(noisy(3000, 1024) + 0.05, dtype=torch.float32)
     got, expected = (updates(learner, s, gradients)[-1000:] for s in (name, "full"))

@@ -1,16 +1,17 @@
 """What holds for every learner, on every back end."""
 
-import inspect
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
+from learner_support import EVERY, ON_COORDINATES, ON_MATRICES, ON_TENSORS, name_of
 from torch_support import (
     assert_follows,
     assert_identical,
     give_gradients,
+    gradient,
     params_of,
     run,
     through_a_file,
@@ -49,11 +50,11 @@ class UsersOwn(olu.Learner):
         return -(ops.tanh(ratio) if self.squash else ratio) / ops.sqrt(1 + state.rounds)
 
 
-EXPORTED = [getattr(olu.learners, name) for name in olu.learners.__all__]
-KINDS = [k for k in EXPORTED if inspect.isclass(k) and olu.Learner in k.__mro__[1:]] + [UsersOwn]
-every_learner = pytest.mark.parametrize(
-    "learner", [k() for k in KINDS], ids=lambda x: type(x).__name__
-)
+every_learner = pytest.mark.parametrize("learner", [*ON_COORDINATES, UsersOwn()], ids=name_of)
+
+
+def is_matrix(learner):
+    return isinstance(learner, olu.MatrixLearner)
 
 
 class Plain:
@@ -92,11 +93,30 @@ def test_a_step_is_decay_plus_lr_times_play(learner, device):
     assert [optimizer.state[param]["step"] for param in params] == [5, 4]
 
 
-@every_learner
+@pytest.mark.parametrize(
+    "learner", [*ON_TENSORS, *ON_MATRICES, olu.MatrixFTRL(block=4)], ids=name_of
+)
+def test_rules_that_see_more_step_as_they_play(learner, device):
+    """`olu.play` runs them in NumPy, with no kernels, stacks or temporaries."""
+    shapes = [(6, 6)] if name_of(learner) == "SOAP" else [(5, 9), (5, 9), (9, 5)]
+    params = weights(shapes[: 1 if name_of(learner) == "Prodigy" else 3], torch.float64, device)
+    optimizer = olu.torch.OLU([{"params": params, "matrix": is_matrix(learner)}], learner, 0.1)
+    for param in params:
+        param.data.zero_()
+    run(optimizer, 4)
+    for at, param in enumerate(params):
+        losses = [wide(gradient(param, step, at)).numpy() for step in range(4)]
+        expected = olu.play(learner, losses, 0.1).sum(0)
+        np.testing.assert_allclose(wide(param), expected, rtol=1e-6, atol=1e-14)
+
+
+@pytest.mark.parametrize("learner", [*EVERY, UsersOwn()], ids=name_of)
 def test_every_stage_at_once_resumes_bit_for_bit(learner):
     def make(params):
+        params = [{"params": params, "matrix": is_matrix(learner)}]
         options = {"query": "uniform", "ema": 0.9, "state": "8bit", "seed": 3}
-        return olu.torch.OLU(params, learner, 0.1, weight_decay=0.1, **options)
+        lr = 1e4 if name_of(learner) == "Prodigy" else 0.1  # its first steps are a millionth
+        return olu.torch.OLU(params, learner, lr, weight_decay=0.1, **options)
 
     unbroken = run(make(weights(dtype=torch.bfloat16)), 8)
     first = run(make(weights(dtype=torch.bfloat16)), 4)

@@ -13,7 +13,7 @@ from torch import nn
 
 import olu
 from olu import ops
-from olu.compile import catch_up, series
+from olu.compile.sparse import catch_up, series
 
 ROWS = 40
 
@@ -81,7 +81,9 @@ def schedule(step, optimizer):
 
 @pytest.mark.parametrize("lazy", [False, True])
 def test_equals_dense_adamw_with_clipping_and_schedules(device, lazy):
-    batches = heavy_tailed(20 if olu.torch.engine.devices.backend_for(device) == "cuda" else 400)
+    batches = heavy_tailed(
+        20 if olu.torch.engine.tables.devices.backend_for(device) == "cuda" else 400
+    )
     oracle = table(False, torch.float64)
     start = oracle.weight.detach().clone()
 
@@ -96,7 +98,9 @@ def test_equals_dense_adamw_with_clipping_and_schedules(device, lazy):
         lambda p: olu.torch.AdamW(p, weight_decay=0.3, max_grad_norm=5.0), lazy, device=device
     )
     train(model, optimizer, batches, schedule)
-    assert is_behind(model) == (lazy and olu.torch.engine.devices.backend_for(device) != "eager")
+    assert is_behind(model) == (
+        lazy and olu.torch.engine.tables.devices.backend_for(device) != "eager"
+    )
     assert_same_move(model, oracle, start)
 
 

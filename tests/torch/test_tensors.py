@@ -49,7 +49,7 @@ def test_every_layout_of_weight_and_gradient_gives_the_same_bits(device):
     cases = [(weight, grad) for weight in LAYOUTS.values() for grad in LAYOUTS.values()]
     cases = (
         cases[::4]
-        if device.type == "cpu" and olu.torch.engine.devices.backend_for(device) == "cuda"
+        if device.type == "cpu" and olu.torch.engine.tables.devices.backend_for(device) == "cuda"
         else cases
     )
     params = [torch.nn.Parameter(lay_out(start)) for lay_out, _ in cases]
@@ -80,7 +80,7 @@ def beside_torch(params, disturb=lambda optimizer, step: None, steps=4, **option
 
 
 def test_tiny_empty_and_long_tensors(device):
-    job = olu.torch.engine.devices.Device(device).job_size
+    job = olu.torch.engine.tables.devices.Device(device).job_size
     shapes = [(), (0,), (3, 0, 2), (1,), (31,), (33,), (min(job, 20_000) + 1,)]
     optimizer = beside_torch(weights(shapes, device=device), steps=2)
     assert {float(state["step"]) for state in optimizer.state.values()} == {2}

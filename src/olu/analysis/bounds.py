@@ -17,13 +17,14 @@ from olu.analysis.game import Game, steps
 from olu.analysis.inputs import as_rounds
 from olu.analysis.play import play
 from olu.analysis.recurrences import charge, discounted_sizes, discounted_sums
-from olu.learners import BetaFTRL
+from olu.learners import BetaFTRL, OneSidedFTRL
 from olu.learners.base import require
 
 __all__ = [
     "Bound", "clipped_dynamic_regret", "discounted_regret", "discounted_to_dynamic",
-    "dynamic_regret", "interval_regret", "m_beta", "ogd_dynamic_regret", "static_regret",
-    "tuned_beta_clipped", "tuned_beta_unbounded", "tuned_ogd_lr", "unbounded_dynamic_regret",
+    "dynamic_regret", "interval_regret", "m_beta", "matrix_regret", "ogd_dynamic_regret",
+    "static_regret", "tuned_beta_clipped", "tuned_beta_unbounded", "tuned_ogd_lr",
+    "unbounded_dynamic_regret",
 ]  # fmt: skip
 
 
@@ -83,6 +84,28 @@ def discounted_regret(
     reach = _reach(game, point, "u", beta, alpha, radius)
     terms = _ftrl_terms(point[0], alpha, norms[-1], reach[-1] * peaks[-1])
     return _bound(game, per_coordinate, **terms)
+
+
+def matrix_regret(losses: Any, radius: float, beta: float, alpha: float = 1.0) -> Bound:
+    """`regret.spectral` of `OneSidedFTRL(beta)` at rate `alpha`. The proof is in docs/matrices.md.
+
+    `((radius^2 + max_t |Delta_t|^2) / (2 alpha) + 2 alpha) tr(V_T^(1/2))`, with the spectral norm
+    and `V_T = sum b^(2(T-t)) G_t G_t^T`.
+
+    >>> round(matrix_regret([[[3.0]], [[4.0]]], radius=1.0, beta=1.0).total, 6)
+    15.0
+    """
+    require("radius", radius, 0)
+    game = _game(losses, beta, alpha=alpha)
+    stream = game.matrices(game.losses)
+    weighed = np.moveaxis(stream, 0, -1) * float(beta) ** np.arange(game.rounds)[::-1]
+    # The singular values of all losses side by side are the roots of V's eigenvalues.
+    side_by_side = weighed.reshape(*game.shape[:-1], -1)
+    size = np.linalg.svd(side_by_side, compute_uv=False).sum(-1)
+    reach = np.linalg.norm(play(OneSidedFTRL(beta), stream, alpha)[:-1], 2, (-2, -1)).max(0)
+    factors = {"comparator": radius**2 / 2, "stability": 2 * alpha**2, "jump": reach**2 / 2}
+    terms = {name: float(np.sum(factor / alpha * size)) for name, factor in factors.items()}
+    return Bound(sum(terms.values()), terms)
 
 
 def dynamic_regret(

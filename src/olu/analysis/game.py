@@ -38,6 +38,14 @@ class Game:
             )
         return np.broadcast_to(array, self.shape).reshape(1, -1).copy()
 
+    def matrices(self, rows: np.ndarray) -> np.ndarray:
+        """With each row in the shape of a round, which must have two axes or more."""
+        if len(self.shape) < 2:
+            raise ValueError(
+                f"losses must have shape (rounds, rows, columns), not {(self.rounds, *self.shape)}"
+            )
+        return rows.reshape(-1, *self.shape)
+
     def result(self, values: np.ndarray, per_coordinate: bool) -> Any:
         """Give the last axis the coordinates' shape again, or sum over it."""
         if per_coordinate:

@@ -11,8 +11,10 @@ import numpy as np
 
 from olu.analysis.inputs import as_numbers, as_rounds, require_finite
 from olu.compile.game import FAULTS, UPDATE, rounds
-from olu.compile.names import GRADIENT, LR, Name
-from olu.compile.rule import initial_state, trace
+from olu.compile.names import GRADIENT, LR, WEIGHT, Name
+from olu.compile.rules.rule import Rule
+from olu.compile.rules.stacks import Stacks, play_round
+from olu.compile.rules.tracing import Variants, initial_state, variants
 from olu.kernels.program import END, ROUND, STREAM, Program, split_jobs
 from olu.learners import Learner
 from olu.learners.ftrl import in_ratio_form
@@ -25,8 +27,11 @@ _WIDEST_KEPT = 4096
 def play(learner: Learner, losses: Any, lr: float = 1.0) -> np.ndarray:
     """The updates `Delta_t = lr * play(state after t losses)`, for t = 0..T.
 
-    `losses` is anything array-like of shape (T, ...), and each coordinate plays its own game. The
-    result has shape (T + 1, ...). Float32 losses are played in float32, all others in float64.
+    `losses` is anything array-like of shape (T, ...), and each coordinate plays its own game. A
+    reduction is over a whole round, and a `MatrixLearner` plays each matrix on the last two axes.
+    The weight is the sum of the updates so far.
+
+    The result has shape (T + 1, ...). Float32 losses are played in float32, all others in float64.
 
     >>> import olu
     >>> olu.play(olu.SGD(), [[1.0, -2.0], [3.0, 0.5]], lr=0.1).round(6).tolist()
@@ -46,7 +51,8 @@ def sweep(learners: Sequence[Learner], losses: Any, lr: Any = 1.0) -> np.ndarray
     [[0.0, -0.5, -0.75], [0.0, -1.0, -2.0]]
     """
     learners = list(map(in_ratio_form, learners))
-    rules = list(map(trace, learners))
+    traced = list(map(variants, learners))
+    rules = list(map(Variants.get, traced, learners))
     rates = as_numbers(lr, "lr")
     if rates.shape not in ((), (len(learners),)) or (rates < 0).any():
         raise ValueError(f"lr must be at least 0, and one number or one a learner, not {lr!r:.60}")
@@ -55,19 +61,24 @@ def sweep(learners: Sequence[Learner], losses: Any, lr: Any = 1.0) -> np.ndarray
     count, width = len(losses), math.prod(losses.shape[1:])
     flat = losses.reshape(count, width)
 
-    if len(set(rules)) == 1 and len(learners) > width and width < 8:
+    if len(set(rules)) == 1 and rules[0].is_local and len(learners) > width and width < 8:
         require_finite(losses, "losses")
         (program,) = rounds(rules[0], losses.dtype.name, True)
-        updates = _side_by_side(program, learners, flat, rates)
+        updates = _side_by_side(program, list(map(_numbers, learners, rules, rates)), flat)
     else:
         updates = _aligned((len(learners), count + 1, width), losses.dtype)
-        for learner, rule, rate, out in zip(learners, rules, rates, updates, strict=True):
+        for learner, rule, own, rate, out in zip(
+            learners, rules, traced, rates, updates, strict=True
+        ):
+            if not rule.is_local:
+                out[:] = _on_arrays(learner, own, losses, float(rate)).reshape(out.shape)
+                continue
             body, head = rounds(rule, losses.dtype.name, False)
             if width > _WIDEST_KEPT:
                 player = _Player(body, head, width)
             else:
                 player = _kept_player(body, head, width, threading.get_ident())
-            if not player.play(learner, flat, float(rate), out):
+            if not player.play(_numbers(learner, rule, float(rate)), flat, out):
                 require_finite(losses, "losses")
     return updates.reshape(len(learners), count + 1, *losses.shape[1:])
 
@@ -87,9 +98,8 @@ class _Player:
         self._head = _bind(head, shared | scalars, {}, stride=1)
         self._body = _bind(body, wide, scalars | self._streams | {FAULTS: self._faults}, width)
 
-    def play(self, learner: Learner, losses: np.ndarray, lr: float, updates: np.ndarray) -> bool:
+    def play(self, numbers: dict[Name, float], losses: np.ndarray, updates: np.ndarray) -> bool:
         """Fill `updates`. False if a loss is not finite."""
-        numbers = _numbers(learner, lr)
         updates[0] = numbers[UPDATE]
         for name, array in self._arrays:
             array.fill(numbers[name])
@@ -112,11 +122,10 @@ def _kept_player(body: Program, head: Program, width: int, thread: int) -> _Play
 
 
 def _side_by_side(
-    program: Program, learners: Sequence[Learner], losses: np.ndarray, rates: np.ndarray
+    program: Program, each: Sequence[dict[Name, float]], losses: np.ndarray
 ) -> np.ndarray:
     """The updates, with the learners in a vector's lanes, and one job for each column."""
-    (length, width), count = losses.shape, len(learners)
-    each = list(map(_numbers, learners, rates))
+    (length, width), count = losses.shape, len(each)
     updates = np.empty((width, length + 1, count), losses.dtype)
     updates[:, 0] = [numbers[UPDATE] for numbers in each]
     arrays = _room(program, (width, count))
@@ -133,16 +142,43 @@ def _side_by_side(
     return updates.transpose(2, 1, 0)
 
 
-def _numbers(learner: Learner, lr: float) -> dict[Name, float]:
+def _on_arrays(learner: Learner, traced: Variants, losses: np.ndarray, lr: float) -> np.ndarray:
+    """For a rule that sees more than a coordinate: round by round, in NumPy."""
+    if traced.get(learner).is_matrix and losses.ndim < 3:
+        raise ValueError(
+            f"{type(learner).__name__} plays matrices, so losses must have shape (rounds, rows, "
+            f"columns), not {losses.shape}"
+        )
+    require_finite(losses, "losses")
+    updates = np.zeros((len(losses) + 1, *losses.shape[1:]), losses.dtype)
+    if not updates.size:
+        return updates
+    stacks = Stacks(learner, traced, fields.flatten(initial_state(learner)), losses.shape[1:])
+    numbers = _settings(learner) | {LR: lr}
+    state, weight = stacks.initial(), np.zeros(losses.shape[1:])
+    first = zip(stacks.rules, stacks.inputs(state, weight, weight, numbers), strict=True)
+    played = [rule.first_play([inputs])[0] for rule, inputs in first]
+    updates[0] = np.nan_to_num(lr * stacks.joined(played, np), posinf=0, neginf=0) + 0.0
+    for at, loss in enumerate(losses, 1):
+        inputs = stacks.inputs(state, loss.astype(np.float64), weight, numbers)
+        after, played = zip(*play_round(stacks.rules, inputs), strict=True)
+        state = stacks.filled(after)
+        updates[at] = update = lr * stacks.joined(played, np) + 0.0
+        weight = weight + update
+    return updates
+
+
+def _settings(learner: Learner) -> dict[Name, float]:
+    return {Name("setting", name): value for name, value in fields.describe(learner)[1].items()}
+
+
+def _numbers(learner: Learner, rule: Rule, lr: float) -> dict[Name, float]:
     """What each of a program's arrays starts as."""
-    state = initial_state(learner)
-    numbers = {Name("state", name): value for name, value in fields.flatten(state).items()}
-    numbers |= {Name("setting", k): value for k, value in fields.describe(learner)[1].items()}
-    try:
-        first = lr * float(learner.play(state)) + 0.0
-    except ZeroDivisionError:  # a zero denominator gives 0, as in the paper
-        first = 0.0
-    return numbers | {LR: lr, UPDATE: first}
+    start = fields.flatten(initial_state(learner))
+    numbers = {Name("state", name): value for name, value in start.items()}
+    numbers |= _settings(learner) | {LR: lr, WEIGHT: 0.0}
+    first = lr * float(rule.first_play([numbers])[0]) + 0.0
+    return numbers | {UPDATE: first if math.isfinite(first) else 0.0}  # as 0 / 0 is in the paper
 
 
 def _room(program: Program, shape: Any) -> dict[Name, np.ndarray]:

@@ -16,7 +16,10 @@ from olu.analysis.game import Game, steps
 from olu.analysis.recurrences import charge, discounted_sums
 from olu.learners.base import require
 
-__all__ = ["Curve", "WorstCase", "discounted", "dynamic", "path_length", "static", "worst_case"]
+__all__ = [
+    "Curve", "WorstCase", "discounted", "dynamic", "path_length", "spectral", "static",
+    "worst_case",
+]  # fmt: skip
 
 
 def static(
@@ -66,6 +69,22 @@ def discounted(
     game = Game(losses, keep_float32=True)
     played, point = game.sequence(updates, "updates"), game.point(u, "u")
     return game.result(charge(game.losses, played, point, beta, running), per_coordinate)
+
+
+def spectral(losses: Any, updates: Any, radius: float, beta: float = 1.0) -> float:
+    """`discounted` against the best matrix whose singular values are at most `radius`.
+
+    That is `sum_t beta^(T-t) <G_t, Delta_(t-1)>`, plus `radius` times the nuclear norm of
+    `sum_t beta^(T-t) G_t`. `losses` has shape (T, ..., rows, columns).
+
+    >>> spectral([[[3.0, 0.0], [0.0, -4.0]]], np.zeros((1, 2, 2)), radius=1.0)
+    7.0
+    """
+    require("radius", radius, 0)
+    own = discounted(losses, updates, 0.0, beta)
+    game = Game(losses)
+    total = game.matrices(discounted_sums(game.losses, beta)[-1:])
+    return own + radius * float(np.linalg.svd(total, compute_uv=False).sum())
 
 
 def path_length(comparators: Any, *, per_coordinate: bool = False, running: bool = False) -> Any:

@@ -3,9 +3,9 @@
 import functools
 
 from olu import ops
-from olu.compile.names import GRADIENT, LR, Name
-from olu.compile.rule import Rule
-from olu.compile.schedule import hoist
+from olu.compile.names import GRADIENT, LR, WEIGHT, Name
+from olu.compile.rules.rule import Rule
+from olu.compile.schedule.hoisting import hoist
 from olu.kernels.graph import Node
 from olu.kernels.program import Array, Program, Reduction, assemble, scalar
 from olu.step.update import Given
@@ -26,7 +26,10 @@ def rounds(rule: Rule, dtype: str, side_by_side: bool) -> tuple[Program, ...]:
     def number(name: Name) -> Node:
         return Array(name, "float64").read(weak=True)
 
-    given = Given({name: number(Name("setting", name)) for name in rule.settings}, lr=number(LR))
+    weight = Array(WEIGHT, dtype).read()  # the sum of the updates so far
+    given = Given(
+        {name: number(Name("setting", name)) for name in rule.settings}, weight, number(LR)
+    )
     if side_by_side:
         loss = scalar(GRADIENT, dtype, weak=False)
     else:
@@ -36,6 +39,8 @@ def rounds(rule: Rule, dtype: str, side_by_side: bool) -> tuple[Program, ...]:
     results = {array: ops.flush(new[name]) for name, array in varying.items()}
     # Rules that negate would otherwise show the reader -0.0.
     results[Array(UPDATE, dtype, streamed=True)] = ops.where(update == 0, 0.0, update)
+    if WEIGHT in rule.reads:
+        results[weight.value] = weight + update
     scalars = {array: new[name] for name, array in shared.items()}
     if side_by_side:
         return (assemble(results | scalars, repeats=True),)

@@ -2,28 +2,48 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from olu.compile.names import GRADIENT, LR, Name
-from olu.compile.rule import Rule
+from olu.compile.names import GRADIENT, LR, WEIGHT, Name
+from olu.compile.rules.rule import Rule
+from olu.compile.rules.tracing import initial_values, sizes_of
+from olu.kernels.program import Array, assemble
 from olu.step import formats
 from olu.step.codes import Code
 from olu.step.options import Options
+from olu.step.update import is_replayed
 
-_LOSSES = 1.0, -0.6, 0.8  # to leave the initial state, where a rule may be at a kink
+_SHAPE = 3, 3
 _LONGEST = 1e6  # steps: the memory of a field that never forgets
 
 
 def codes_for(
-    rule: Rule, options: Options, settings: Mapping[str, float], start: Mapping[str, float]
+    rule: Rule, options: Options, settings: Mapping[str, float], start: "Start"
 ) -> tuple[Code, ...]:
     """The shortest codes that keep the update within the error of `options.state`."""
     if options.state == "full":
         return ()
     # Two digits of each distance from 1 or 0, so that a schedule seldom needs a new answer.
     rounded = [1 - _short(1 - x) if 0.5 < x < 1 else _short(x) for x in settings.values()]
-    return _codes(rule, options.state, options.query == "uniform", tuple(rounded), *start.values())
+    return _codes(rule, options.state, is_replayed(options, rule), tuple(rounded), start)
+
+
+class Start:
+    """A rule's initial state by field, with the hash that its traced values lack."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self.fields, self._key = (
+            fields,
+            assemble({Array(k, "float64"): v for k, v in fields.items()}),
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Start) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
 
 def _short(x: float) -> float:
@@ -32,21 +52,28 @@ def _short(x: float) -> float:
 
 @functools.lru_cache(1024)
 def _codes(
-    rule: Rule, name: str, replayable: bool, settings: tuple[float, ...], *start: float
+    rule: Rule, name: str, replayable: bool, settings: tuple[float, ...], start: Start
 ) -> tuple[Code, ...]:
-    fields = rule.stored(replayable)[0]
-    given = {Name("setting", k): v for k, v in zip(rule.settings, settings, strict=True)}
+    fields, random = rule.stored(replayable)[0], np.random.default_rng(0)
+    given: dict = {Name("setting", k): v for k, v in zip(rule.settings, settings, strict=True)}
+    given |= {LR: 1e-3, WEIGHT: random.normal(size=_SHAPE)} | (
+        sizes_of(_SHAPE) if rule.is_matrix else {}
+    )
 
-    def after(state: Mapping[str, float], loss: float) -> dict[str, float]:
-        inputs = {Name("state", field): value for field, value in state.items()}
-        return rule.round([given | inputs | {GRADIENT: loss, LR: 1e-3}])[0][0]
+    def after(state: Mapping[str, Any], loss: np.ndarray) -> dict[str, Any]:
+        inputs = {Name("state", f): rule.filled(f, value, _SHAPE) for f, value in state.items()}
+        return rule.round([given | inputs | {GRADIENT: loss}])[0][0]
 
-    state = functools.reduce(after, _LOSSES, dict(zip(rule.kinds, start, strict=True)))
-    idle, kept = after(state, 0.0), {}
+    # A few losses first, to leave the initial state, where a rule may be at a kink.
+    state = functools.reduce(
+        after, random.normal(size=(4, *_SHAPE)), initial_values(start.fields, _SHAPE)
+    )
+    idle, kept = after(state, zero := np.zeros(_SHAPE)), {}
     for field in fields:  # the share of a small change that is left after a zero loss
-        change = 1e-6 * (abs(state[field]) or 1.0)
-        kept[field] = abs(after(state | {field: state[field] + change}, 0.0)[field] - idle[field])
-        kept[field] /= change
+        old = rule.filled(field, state[field], _SHAPE)
+        change = 1e-6 * np.where(old == 0, 1.0, old) * random.normal(size=old.shape)
+        left = after(state | {field: old + change}, zero)[field] - idle[field]
+        kept[field] = np.linalg.norm(left) / np.linalg.norm(change)
     kinds = {field: rule.kinds[field] for field in fields}
     ratios, scales = ([f for f in fields if kinds[f] == kind] for kind in ("ratio", "scale"))
     # Once losses come again, a ratio fades as its sum does, and a scale as its square does.
@@ -55,4 +82,4 @@ def _codes(
         kept[ratio] *= kept[scale] if kept[ratio] < 1.001 else 1
     kept |= {scale: kept[scale] ** 2 for scale in scales}
     memory = {f: 1 / np.fmax(1 - share**2, 1 / _LONGEST) for f, share in kept.items()}
-    return formats.choose(name, kinds, memory, rule.jumps)
+    return formats.choose(name, kinds, memory, rule.jumps, blocks=not rule.is_matrix)

@@ -24,7 +24,7 @@ _PRIMITIVES: dict[str, Callable] = {
 
 
 def evaluate(
-    program: Program, inputs: Mapping[Any, Any], device: torch.device, positions: range
+    program: Program, inputs: Mapping[Any, Any], device: torch.device, positions: Any
 ) -> list[torch.Tensor]:
     """Every instruction's value. Inputs are numbers, or flat tensors with a value a coordinate."""
     values: list[torch.Tensor] = []
@@ -41,7 +41,7 @@ def evaluate(
             name = instruction.value.name if op == "array" else instruction.value
             value = torch.as_tensor(inputs[name], dtype=dtype, device=device)
         elif op == "index":
-            value = torch.arange(positions.start, positions.stop, device=device).to(dtype)
+            value = positions.to(device, dtype)
         elif op in ("cast", "bitcast"):
             value = args[0].to(dtype) if op == "cast" else args[0].view(dtype)
         else:
@@ -62,20 +62,28 @@ class Launch:
 
     def __call__(self, jobs: np.ndarray, work: int) -> None:
         program = self._program
-        for number, (tensor, start, count, _, row, _) in enumerate(jobs.tolist()):
+        for number, (tensor, start, count, stream, row, lines, pitch) in enumerate(jobs.tolist()):
+            lines = lines if program.lined else 1
             inputs = {name: self._tables[name][row].item() for name in program.scalars}
             for name, kind, _ in program.reductions:
                 self._tables[name][number] = NEUTRAL[kind]
-            if not all(evaluate(self._condition, inputs, torch.device("cpu"), range(0))[-1:]):
+            if not all(evaluate(self._condition, inputs, torch.device("cpu"), None)[-1:]):
                 continue
             views = {}
             for array in program.arrays:
                 whole = self._tables[array.name].tensors[tensor].detach()
                 whole = whole.as_strided((whole.numel(),), (1,)).view(getattr(torch, array.dtype))
-                views[array] = view = whole[start // array.per : -(-(start + count) // array.per)]
-                inputs[array.name] = view.repeat_interleave(array.per)[:count]
-            values = evaluate(program, inputs, view.device, range(start, start + count))
+                first, step = (stream, count) if array.streamed else (start // array.per, pitch)
+                shape, offset = (lines, -(-count // array.per)), whole.storage_offset() + first
+                views[array] = view = whole.as_strided(shape, (step, 1), offset)
+                inputs[array.name] = view.repeat_interleave(array.per, 1)[:, :count].reshape(-1)
+            positions = start + pitch * torch.arange(lines)[:, None] + torch.arange(count)
+            values = evaluate(program, inputs, view.device, positions.reshape(-1))
             for array, at in program.stores:
-                views[array].copy_(values[at].expand(count)[:: array.per])
+                views[array].copy_(
+                    values[at].expand(lines * count).view(lines, -1)[:, :: array.per]
+                )
             for name, kind, at in program.reductions:
-                self._tables[name][number] = getattr(values[at].expand(count), kind)().item()
+                self._tables[name][number] = getattr(
+                    values[at].expand(lines * count), kind
+                )().item()

@@ -48,6 +48,7 @@ def lower(program: Program, has_float16: bool = True, names: tuple = ()) -> Prog
         then=program.then and lower(program.then, has_float16, names),
         repeats=program.repeats,
         narrow=program.narrow,
+        lined=program.lined,
     )
 
 

@@ -4,19 +4,30 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 
+from olu.kernels import axes as shapes
+from olu.kernels.axes import MATRIX, ONE, SCALAR, Axes, TraceError
+
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift")
-REDUCTIONS = ("sum", "max", "norm")
+REDUCTIONS = ("sum", "max", "mean", "norm")
+FACTORS = ("eigenvalues", "eigenvectors", "q", "r")
 _REAL = ("sqrt", "floor", "flush", "hypot", "exp", "expm1", "log", "log1p", "tanh", "power")
 
 
-class TraceError(TypeError):
-    """A rule did something to a traced value that cannot become a kernel."""
+class Sizes:
+    """The matrix that a rule is being traced for. The rule may branch on its sizes."""
+
+    def __init__(self, decide: Callable[["Node"], bool], strict: bool) -> None:
+        self.decide, self.strict = decide, strict
+
+
+sizes: ContextVar[Sizes | None] = ContextVar("sizes", default=None)
 
 
 def _binary(op: str, swap: bool = False) -> Callable[["Node", Any], "Node"]:
@@ -30,13 +41,21 @@ class Node:
     takes the precision of the first per-coordinate value that it meets.
     """
 
-    __slots__ = ("args", "dtype", "op", "real", "value", "weak")
+    __slots__ = ("args", "axes", "dtype", "op", "real", "value", "weak")
 
     def __init__(
-        self, op: str, dtype: str, *args: "Node", value: Any = None, weak: bool | None = None
+        self,
+        op: str,
+        dtype: str,
+        *args: "Node",
+        value: Any = None,
+        weak: bool | None = None,
+        axes: Axes | None = None,
     ) -> None:
         self.op, self.dtype, self.args, self.value = op, dtype, args, value
         self.weak: bool = all(arg.weak for arg in args) if weak is None else weak
+        own = axes or next((arg.axes for arg in args if not arg.weak), MATRIX)
+        self.axes: Axes = SCALAR if self.weak else own
         # The float type that a condition or an integer turns into in arithmetic.
         inherited = (arg.real for arg in args if not arg.weak)
         default = "float64" if self.weak else "float32"
@@ -83,6 +102,26 @@ class Node:
     def __rmod__(self, other: Any) -> "Node":
         return other - other // self * self
 
+    def __matmul__(self, other: Any) -> "Node":
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> "Node":
+        return matmul(other, self)
+
+    @property
+    def mT(self) -> "Node":
+        """The transpose."""
+        if self.weak or self.op in ("transpose", "eye"):
+            return self.args[0] if self.op == "transpose" else self
+        return Node("transpose", self.dtype, self, axes=shapes.flipped(self.axes))
+
+    T = mT
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Its sizes, which are traced too, but may be branched on."""
+        return tuple(1 if name == ONE else size(name) for name in self.axes)
+
     def astype(self, dtype: str) -> "Node":
         """The same number in another dtype."""
         if self.dtype == dtype:
@@ -98,7 +137,7 @@ class Node:
 
     def with_args(self, args: Iterable["Node"]) -> "Node":
         """The same operation on other arguments."""
-        return Node(self.op, self.dtype, *args, value=self.value, weak=self.weak)
+        return Node(self.op, self.dtype, *args, value=self.value, weak=self.weak, axes=self.axes)
 
     def view(self, dtype: str) -> "Node":
         """The same bits in another dtype."""
@@ -111,12 +150,16 @@ class Node:
     def __array_namespace__(self) -> Any:
         return _NAMESPACE
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
+        leaves = {node.op for node in walk([self]) if not node.args}
+        if leaves <= {"size", "constant"} and (matrix := sizes.get()):
+            return matrix.decide(self)
         raise TraceError(
             "a learner cannot branch on a loss, its state or a float hyperparameter, because one "
             "kernel serves all their values. Instead of `if`, write ops.where(condition, a, b); "
             "instead of max() and min(), ops.maximum and ops.minimum; instead of `and`, `or` and "
-            "`not`, &, | and ~. Hyperparameters that are None, bool or int may be branched on."
+            "`not`, &, | and ~. Hyperparameters that are None, bool or int may be branched on, "
+            "and so may a matrix's shape."
         )
 
     def __float__(self) -> NoReturn:
@@ -129,8 +172,15 @@ class Node:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
-            f"a traced value is one number, and has no .{name}. Use operators and olu.ops, such "
-            "as ops.sqrt(x). The methods are observe(self, state, loss) and play(self, state)."
+            f"a traced value has no .{name}. Use operators and olu.ops, such "
+            "as ops.sqrt(x) and ops.sum(x). "
+            "The methods are observe(self, state, loss) and play(self, state)."
+        )
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TraceError(
+            "a traced value cannot be indexed. ops.sum(x, axis=-1) keeps its axis, .mT turns a row "
+            "into a column, and x * ops.eye(x.shape[-1]) is a diagonal."
         )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -174,7 +224,7 @@ def lift(value: Any) -> Node:
     if isinstance(value, Node):
         return value
     if not isinstance(value, bool | int | float | np.number | np.bool_):
-        raise TraceError(f"a rule works on one number at a time, and got {type(value).__name__}")
+        raise TraceError(f"expected one number or a traced value, and got {type(value).__name__}")
     kind = np.dtype(type(value)).kind
     return constant(value, "bool" if kind == "b" else "float64" if kind == "f" else "int64")
 
@@ -199,31 +249,94 @@ def apply(op: str, *values: Any) -> Node:
     if op in BITWISE and is_float(dtype):
         raise TraceError("&, | and ~ join conditions. Put each in brackets: (a > 0) & (b > 0)")
     dtype = "bool" if op in COMPARISONS else dtype
+    axes = shapes.joined({arg.axes: None for arg in args})
     simpler = _simplify(op, dtype, args)
-    return Node(op, dtype, *args) if simpler is None else simpler
+    if simpler is not None and (simpler.weak or simpler.axes == axes):
+        return simpler
+    return Node(op, dtype, *(arg if arg.weak else broadcast(arg, axes) for arg in args))
 
 
-def reduce(op: str, value: Any, over: str) -> Node:
-    """One of `REDUCTIONS`, over a "tensor", this process's "shard" of it, or "all" tensors."""
+def broadcast(value: Node, axes: Axes) -> Node:
+    if value.axes == axes:
+        return value
+    return Node("broadcast", value.dtype, value, weak=False, axes=axes)
+
+
+def reduce(op: str, value: Any, over: Any) -> Node:
+    """One of `REDUCTIONS`: along axis -1 or -2, or over a "tensor" or this process's "shard" of it.
+
+    Any other `over` names a reduction over all tensors.
+    """
     term = lift(value)
     term = term.astype(term.real)
-    if term.weak and over != "all":
+    if isinstance(over, int):
+        if (axes := shapes.reduced(term.axes, over)) == term.axes:
+            return term
+        if axes != SCALAR and op == "mean":
+            return reduce("sum", term, over) / term.shape[over]
+        if axes != SCALAR:
+            return Node(f"{op} along", term.dtype, term, value=over, axes=axes)
+        over = "tensor"
+    if term.weak and over in ("tensor", "shard"):
         return abs(term) if op == "norm" else term
     return Node(op, "float64", term, value=over, weak=True)
 
 
+def matmul(left: Any, right: Any, value: Any = None) -> Node:
+    a, b, matrix = lift(left), lift(right), sizes.get()
+    if any(x.op == "constant" and x.value == 0 for x in (a, b)):
+        return lift(0.0)
+    axes = shapes.product(a.axes, b.axes, matrix is None or matrix.strict)
+    if axes == SCALAR:
+        return reduce("sum", a.mT * b, "tensor")
+    if ONE in (a.axes[1], b.axes[0]):  # a column times a row
+        return broadcast(a * b, axes) if a.axes[1] == b.axes[0] else broadcast(lift(0.0), axes)
+    dtype = max(a.real, b.real)
+    return Node("matmul", dtype, a.astype(dtype), b.astype(dtype), value=value, axes=axes)
+
+
+def size(name: str) -> Node:
+    return Node("size", "float64", value=name, weak=True)
+
+
+def _eye(count: Node) -> Node:
+    if count.op != "size":
+        raise TraceError("ops.eye takes the rows or the columns, as in ops.eye(x.shape[-1])")
+    return Node("eye", "float64", weak=False, axes=(count.value, count.value))
+
+
+def _eigh(x: Node) -> tuple[Node, Node]:
+    if x.axes[0] != x.axes[1] and ONE not in x.axes:
+        raise TraceError(
+            f"ops.eigh needs a square matrix such as x @ x.mT, not {shapes.spelled(x.axes)}"
+        )
+    if x.weak:
+        return x, lift(1.0)
+    return Node("eigenvalues", x.dtype, x, axes=(ONE, x.axes[1])), Node("eigenvectors", x.dtype, x)
+
+
+def _qr(x: Node) -> tuple[Node, Node]:
+    if ONE in x.axes:  # as a field may be, before its shape is known
+        if (matrix := sizes.get()) is None or matrix.strict:
+            raise TraceError(f"ops.qr needs a matrix, not {shapes.spelled(x.axes)}")
+        return x, x
+    (height, width), (rows, columns) = x.axes, x.shape
+    least = width if height == width or rows >= columns else height
+    return Node("q", x.dtype, x, axes=(height, least)), Node("r", x.dtype, x, axes=(least, width))
+
+
 _FUNCTIONS = (*_REAL, "where", "fma", "abs", "sign", "minimum", "maximum", "block_max")
-_NAMESPACE = SimpleNamespace(
-    __name__="traced", reduce=reduce, **{op: functools.partial(apply, op) for op in _FUNCTIONS}
-)
+_NAMESPACE = SimpleNamespace(__name__="traced", reduce=reduce, eye=_eye, eigh=_eigh, qr=_qr)
+vars(_NAMESPACE).update({op: functools.partial(apply, op) for op in _FUNCTIONS})
 
 
-def walk(roots: Iterable[Any]) -> list[Node]:
-    """Every value that the roots depend on, each after its arguments."""
+def walk(roots: Iterable[Any], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+    """Every value that the roots depend on, each after its arguments, but none behind a `stop`."""
     done: dict[Node, None] = {}
     stack = [lift(root) for root in roots][::-1]
     while stack:
-        if waiting := [arg for arg in stack[-1].args if arg not in done]:
+        args = () if stack[-1] in done or stop(stack[-1]) else stack[-1].args
+        if waiting := [arg for arg in args if arg not in done]:
             stack += reversed(waiting)
         else:
             done[stack.pop()] = None

@@ -11,6 +11,9 @@ from `ROUND` up to `END`, with the arrays that it stores held in registers meanw
 runs once, and `ROUND` only picks the scalars. A streamed array is read or written afresh each
 round: from `STREAM` in the job's first round, and `stride` further in each later one.
 
+A job of a lined program covers `END` lines of `COUNT`. They start `PITCH` apart, but lie end to
+end in the streamed arrays.
+
 A repeating program may stop early. After one round, and then every few, `until` is evaluated on
 the arrays as they are. If it holds for a whole strip of coordinates, `then` runs on that strip
 once. Both get the scalars of the round that would be next.
@@ -23,9 +26,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from olu.kernels.axes import MATRIX, SCALAR, Axes
 from olu.kernels.graph import Node, lift, walk
 
-TENSOR, START, COUNT, STREAM, ROUND, END = range(JOB_WIDTH := 6)
+TENSOR, START, COUNT, STREAM, ROUND, END, PITCH = range(JOB_WIDTH := 7)
 
 CHECK_EVERY = 16
 """Rounds between two looks at `until`."""
@@ -42,8 +46,8 @@ class Array(NamedTuple):
     per: int = 1
     streamed: bool = False
 
-    def read(self, weak: bool = False) -> Node:
-        return Node("array", self.dtype, value=self, weak=weak)
+    def read(self, weak: bool = False, axes: Axes = MATRIX) -> Node:
+        return Node("array", self.dtype, value=self, weak=weak or axes == SCALAR, axes=axes)
 
     def first(self) -> Node:
         """The value before a repeating job's first round. Only for `until`."""
@@ -55,9 +59,9 @@ def scalar(name: Hashable, dtype: str = "float64", weak: bool = True) -> Node:
     return Node("scalar", dtype, value=name, weak=weak)
 
 
-def index() -> Node:
+def index(axes: Axes = MATRIX) -> Node:
     """The low 32 bits of a coordinate's position in its tensor."""
-    return Node("index", "int32", weak=False)
+    return Node("index", "int32", weak=False, axes=axes)
 
 
 class Reduction(NamedTuple):
@@ -86,6 +90,7 @@ class Program:
     then: "Program | None"
     repeats: bool
     narrow: bool  # its jobs have one coordinate each, so vectors would be wasted
+    lined: bool = False
 
     @functools.cached_property
     def arrays(self) -> tuple[Array, ...]:
@@ -146,6 +151,7 @@ def assemble(
     then: Program | None = None,
     repeats: bool = False,
     narrow: bool = False,
+    lined: bool = False,
 ) -> Program:
     """Put in order the arithmetic that the results need, with each distinct operation once."""
     results = {array: lift(value).astype(array.dtype) for array, value in stores.items()}
@@ -171,6 +177,7 @@ def assemble(
         then=then,
         repeats=repeats,
         narrow=narrow,
+        lined=lined,
     )
 
 

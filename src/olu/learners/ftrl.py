@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from olu import ops
-from olu.learners.base import Learner, require
+from olu.learners.base import Learner, require, require_betas
 from olu.learners.kinds import Ratio, Scale
 from olu.ops import Value
 
@@ -136,10 +136,7 @@ class RatioAdam(DiscountedFTRL):
     amsgrad: bool = False
 
     def __post_init__(self) -> None:
-        if len(self.betas) != 2:
-            raise ValueError(f"betas must be a pair, not {self.betas}")
-        require("betas[0]", self.betas[0], 0, 1)
-        require("betas[1]", self.betas[1], 0, 1)
+        require_betas(self.betas)
         require("eps", self.eps, 0)
 
     def weights(self, step: Value) -> Weights:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from olu import ops
-from olu.learners.base import Learner, require
+from olu.learners.base import Learner, require, require_betas
 from olu.ops import Value
 
 
@@ -53,10 +53,7 @@ class Lion(Learner):
         forecast: float = 0.0
 
     def __post_init__(self) -> None:
-        if len(self.betas) != 2:
-            raise ValueError(f"betas must be a pair, not {self.betas}")
-        require("betas[0]", self.betas[0], 0, 1, "[]")
-        require("betas[1]", self.betas[1], 0, 1, "[]")
+        require_betas(self.betas, "[]")
 
     def observe(self, state: State, loss: Value) -> State:
         forecast, average = (beta * state.average + (1 - beta) * loss for beta in self.betas)

@@ -52,7 +52,7 @@ FORMATS = {"full": 0.0, "compact": 0.005, "8bit": 0.04}
 
 
 def choose(
-    name: str, kinds: Kinds, memory: Mapping[str, float], jumps: bool
+    name: str, kinds: Kinds, memory: Mapping[str, float], jumps: bool, blocks: bool = True
 ) -> tuple[codes.Code, ...]:
     """The shortest codes that keep within a format's error. The other fields stay in full.
 
@@ -62,7 +62,7 @@ def choose(
     allowed = FORMATS[name] ** 2 / 2 if jumps else FORMATS[name]
     chosen, left = [], {field for field, kind in kinds.items() if kind != "exact"}
     allowed /= math.sqrt(max(len(left), 1))
-    for code in _candidates(kinds, blocks=name == "8bit"):
+    for code in _candidates(kinds, blocks and name == "8bit"):
         errors = zip(code.fields, code.errors, strict=True)
         if all(f in left and error * math.sqrt(memory[f]) <= allowed for f, error in errors):
             chosen.append(code)

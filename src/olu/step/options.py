@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +65,10 @@ class Options:
     state: str = _option("full", _one_of(*FORMATS))
     seed: int = _option(0, _seed)
     rounding: str = _option("stochastic", _one_of("stochastic", "nearest"))
+    lr_factor: float = dataclasses.field(default=1.0, metadata={"check": number(0)})
+    products: str = dataclasses.field(
+        default="fastest", metadata={"check": _one_of("fastest", "bfloat16", "float32")}
+    )
 
     def floats(self) -> dict[str, float]:
         return {name: value for name, value in vars(self).items() if type(value) is float}
@@ -73,11 +77,13 @@ class Options:
         return dataclasses.replace(self, **{name: by(name) for name in self.floats()})
 
 
-FIELDS = {field.name: field for field in dataclasses.fields(Options)}
+DECLARED = {field.name: field for field in dataclasses.fields(Options)}
+FIELDS = {name: field for name, field in DECLARED.items() if "in torch" in field.metadata}
+"""The keys of every group. The other options are keys only where they were given."""
 OURS = tuple(name for name, field in FIELDS.items() if not field.metadata["in torch"])
 """The options that torch's optimizers lack."""
 
 
-def checked(values: Callable[[str], Any]) -> Options:
-    """The options with these values by name, as the stages take them."""
-    return Options(**{name: f.metadata["check"](name, values(name)) for name, f in FIELDS.items()})
+def checked(values: Mapping[str, Any]) -> Options:
+    """The options with these values, as the stages take them."""
+    return Options(**{k: DECLARED[k].metadata["check"](k, value) for k, value in values.items()})

@@ -16,3 +16,4 @@ class Word(NamedTuple):
     name: str
     dtype: str
     per: int = 1
+    axes: tuple[str, str] | None = None  # of each block of a matrix, unless it is like the weight

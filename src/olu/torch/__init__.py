@@ -4,14 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from olu.torch.optimizer import OLU
-from olu.torch.presets import Adam, AdamW, BetaFTRL
+from olu.torch.presets import Adam, AdamW, BetaFTRL, MatrixFTRL, Muon
 
 if TYPE_CHECKING:
     from olu.torch.monitor import Monitor
     from olu.torch.sparse.lazy import lazy_embeddings
     from olu.torch.state.folder import load_distributed
 
-__all__ = ["OLU", "Adam", "AdamW", "BetaFTRL", "Monitor", "lazy_embeddings", "load_distributed"]
+__all__ = [
+    "OLU",
+    "Adam",
+    "AdamW",
+    "BetaFTRL",
+    "MatrixFTRL",
+    "Monitor",
+    "Muon",
+    "lazy_embeddings",
+    "load_distributed",
+]
 
 # Loaded on first use: a dense step needs none of them.
 _LAZY = {"Monitor": "monitor", "lazy_embeddings": "sparse.lazy", "load_distributed": "state.folder"}

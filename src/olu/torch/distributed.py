@@ -48,11 +48,25 @@ def wrap_like(part: torch.Tensor, param: Any, shape: tuple[int, ...]) -> torch.T
     return wrapped
 
 
+def cut_like(whole: torch.Tensor, param: Any) -> torch.Tensor:
+    """A tensor that every rank has, cut as the parameter is, or by rows if its shape is another."""
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    by_rows = [place if place.is_replicate() else Shard(0) for place in param.placements]
+    placements = param.placements if whole.shape == param.shape else by_rows
+    return distribute_tensor(whole, param.device_mesh, placements, src_data_rank=None)
+
+
 def offset(param: Any) -> int:
     """The position of this rank's first element in the whole parameter."""
     if not is_sharded(param):
         return 0
     return sum(at * step for at, step in zip(_compat.corner(param), param.stride(), strict=False))
+
+
+def is_first(param: Any) -> bool:
+    """True on one of the ranks whose parts add up to the parameter."""
+    return all(group.rank() == 0 for group, _ in peers(param))
 
 
 def is_cut_by_rows(param: Any) -> bool:
@@ -130,3 +144,50 @@ def as_peers(group: Any, device: torch.device) -> tuple[Any, ...]:
         return ()
     is_nccl = torch.distributed.get_backend(group) == "nccl"
     return ((group, "cuda" if is_nccl and device.type != "cuda" else device),)
+
+
+# A matrix travels to its owner along the first axis of the mesh that it is cut on. If it is cut on
+# others too, as with tensor parallelism, it is first gathered along those.
+
+
+def _one_axis(param: Any) -> tuple[int, int, list[Any]]:
+    """That axis, the parameter's axis that it cuts, and the placements with no other cut."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    axis = next(at for at, place in enumerate(param.placements) if not place.is_replicate())
+    dim = param.placements[axis].dim
+    return (
+        axis,
+        dim,
+        [Shard(dim) if at == axis else Replicate() for at in range(param.device_mesh.ndim)],
+    )
+
+
+def along_one_axis(tensor: Any, param: Any) -> torch.Tensor:
+    """This rank's shard of a parameter or its gradient, when it is cut on that axis alone."""
+    placements = tuple(_one_axis(param)[2])
+    if tensor.placements != placements:
+        tensor = tensor.redistribute(param.device_mesh, placements)
+    return local(tensor).detach()
+
+
+def from_one_axis(shard: torch.Tensor, param: Any) -> torch.Tensor:
+    """The inverse, which needs no message."""
+    if (placements := tuple(_one_axis(param)[2])) == param.placements:
+        return shard
+    about = {"shape": param.shape, "stride": param.stride()}
+    return local_like(type(param).from_local(shard, param.device_mesh, placements, **about), param)
+
+
+def shard_of(wholes: torch.Tensor, param: Any, rank: int) -> torch.Tensor:
+    """A rank's shard on that axis, of a stack of whole parameters. The last ranks' may be empty."""
+    axis, dim, _ = _one_axis(param)
+    size = -(-param.shape[dim] // param.device_mesh.size(axis))
+    return wholes[(slice(None),) * (dim + 1) + (slice(rank * size, (rank + 1) * size),)]
+
+
+def empty_along_one_axis(param: Any) -> torch.Tensor:
+    rank = param.device_mesh.get_local_rank(_one_axis(param)[0])
+    return local(param).new_empty(
+        shard_of(torch.empty(1, *param.shape, device="meta"), param, rank).shape[1:]
+    )

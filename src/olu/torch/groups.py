@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import math
-import operator
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from inspect import get_annotations
 from typing import Any
@@ -12,17 +11,19 @@ import numpy as np
 import torch
 
 from olu.compile.names import LR, Name
-from olu.compile.rule import Rule, initial_state, trace
-from olu.compile.step import Step, step_for
-from olu.compile.storage import codes_for
+from olu.compile.rules.rule import Rule
+from olu.compile.rules.tracing import ANY_SHAPE, Shape, Variants, initial_state, trace, variants
+from olu.compile.step import Dtypes, Step, step_for
+from olu.compile.storage import Start, codes_for
 from olu.learners import Learner
 from olu.learners.ftrl import in_ratio_form
 from olu.step import fields, options
+from olu.torch.matrices import Matrices
 
 NOTE = "olu"
 """The key of the dict that marks a group as ours, and names its learner."""
 
-_OPTIONS = tuple(options.FIELDS)  # `lr` is the first
+_OPTIONS = *options.DECLARED, "matrix", "split"  # `lr` is the first
 _OTHERS, _FIELDS = slice(1, len(_OPTIONS)), slice(len(_OPTIONS), None)
 _IMMUTABLE = frozenset([float, int, bool, str, type(None)])
 
@@ -32,8 +33,8 @@ class Learners:
 
     def __init__(self, *learners: Learner) -> None:
         self.by_name: dict[str, Learner] = {}
-        self._rules: dict[Hashable, Rule] = {}
-        self._starts: dict[Hashable, dict[str, Any]] = {}
+        self._rules: dict[Hashable, Variants] = {}
+        self._starts: dict[Hashable, Start] = {}
         for learner in learners:
             self.add(learner)
 
@@ -48,7 +49,7 @@ class Learners:
     def add(self, learner: Learner) -> str:
         """The name of a learner that the keys of a group can turn into this one."""
         values = learner_defaults(learner)
-        self._rules.setdefault(fields.describe(learner)[0], trace(learner))
+        self._rules.setdefault(fields.describe(learner)[0], variants(learner)).get(learner)
         self.start(learner, keep=True)
         for name, known in self.by_name.items():
             if type(known) is type(learner) and _with(known, values) == _with(learner, values):
@@ -58,22 +59,22 @@ class Learners:
         self.by_name[name] = learner
         return name
 
-    def rule(self, learner: Learner, kind: Hashable, first: Learner) -> Rule:
-        """Another kind needs another trace, which is right only if `first` still gives its own."""
-        if kind not in self._rules:
-            if trace(first) != self._rules[fields.describe(first)[0]]:
+    def rule(self, learner: Learner, first: Learner, shape: Shape = ANY_SHAPE) -> Rule:
+        """Another kind or shape may need another trace. That is right if `first` gives its own."""
+        kind = fields.describe(learner)[0]
+        if (rule := self._rules.setdefault(kind, variants(learner)).find(shape)) is None:
+            if trace(first) != self._rules[fields.describe(first)[0]].get(first):
                 raise RuntimeError(
                     f"{type(first).__name__}'s code or globals have changed since the optimizer "
                     f"was made, and {learner} needs tracing anew. Make a new optimizer."
                 )
-            self._rules[kind] = trace(learner)
-        return self._rules[kind]
+            rule = self._rules[kind].get(learner, shape)
+        return rule
 
-    def start(self, learner: Learner, keep: bool = False) -> dict[str, Any]:
-        """The initial state, by field."""
+    def start(self, learner: Learner, keep: bool = False) -> Start:
         kind, floats = fields.describe(learner)
         key = kind, *floats.values()
-        start = self._starts.get(key) or fields.flatten(initial_state(learner))
+        start = self._starts.get(key) or Start(fields.flatten(initial_state(learner)))
         return self._starts.setdefault(key, start) if keep else start
 
 
@@ -91,7 +92,9 @@ class Group:
         self.learners, self._first = learners, learners.by_name[group[NOTE]["learner"]]
         self._fields = tuple(learner_defaults(self._first))
         self._others = fields.settings(self._first)
-        self._read = operator.itemgetter(*_OPTIONS, *self._fields)
+        self._keys = *_OPTIONS, *self._fields
+        if missing := [key for key in (*options.FIELDS, *self._fields) if key not in group]:
+            raise KeyError(f"a parameter group lacks the key {missing[0]!r}")
         self._seen: tuple = ()  # empty if some value could change without being replaced
         self._kind: Hashable = None
         self.numbers: dict[Name, float] = {}  # what the kernels read at run time
@@ -101,12 +104,32 @@ class Group:
     def stored_form(self) -> Learner:
         return self.learner if self.options.state == "full" else in_ratio_form(self.learner)
 
-    def step(self, dtype: str, gradient: str, count: str = "float64") -> Step:
-        return step_for(self.rule, self.options, self._codes, dtype, gradient, count)
+    def matrices(self, param: torch.Tensor, label: str) -> Matrices | None:
+        if not self.rule.is_matrix:
+            return None
+        if param.is_complex():
+            raise TypeError(f"{label} is complex, and a matrix learner takes only real weights")
+        return Matrices(param.shape, *self._layout, self.learner, label)
+
+    def variant(self, shape: Shape) -> Rule:
+        if shape not in self._variants:
+            self._variants[shape] = self.learners.rule(self.learner, self._first, shape)
+        return self._variants[shape]
+
+    def step(self, dtypes: Dtypes, shape: Shape = ANY_SHAPE) -> Step:
+        """For a matrix learner, that of blocks of this shape."""
+        rule, codes = self.rule, self._codes
+        if shape != ANY_SHAPE:
+            rule = self.variant(shape)
+            codes = codes_for(rule, self.options, self.settings, self.start)
+        return step_for(rule, self.options, codes, dtypes)
 
     def refresh(self, group: Mapping[str, Any]) -> bool:
         """Read the group again. True if it may have changed."""
-        values, seen = self._read(group), self._seen
+        if NOTE not in group:  # a wrapper has loaded torch's groups in place of ours
+            raise KeyError(NOTE)
+        values: tuple = tuple(map(group.get, self._keys))
+        seen = self._seen
         same_options = same_fields = False
         try:
             if seen and type(values[0]) is not torch.Tensor:
@@ -126,8 +149,8 @@ class Group:
             self._read_options(group)
             lasting = _is_immutable(values)
         if not (same_options and same_fields):
-            self._codes = codes_for(self.rule, self.options, self.settings, self._start)
-            self.kernels = self.rule, self.options, self._codes, self.clips
+            self._codes = codes_for(self.rule, self.options, self.settings, self.start)
+            self.kernels = self.rule, self.options, self._codes, self.clips, self._layout
         self._seen = values if lasting else ()
         return True
 
@@ -150,30 +173,33 @@ class Group:
         lr = group["lr"]
         on_device = isinstance(lr, torch.Tensor) and lr.is_cuda and lr.numel() == 1
         values = {**group, "lr": 0.0} if on_device else group
-        given = options.checked(lambda name: plain(name, values[name]))
+        names = (name for name in options.DECLARED if name in options.FIELDS or name in group)
+        given = options.checked({name: plain(name, values[name]) for name in names})
         self.numbers |= {Name("option", name): value for name, value in given.floats().items()}
         if on_device:  # unlike 0, this differs from any lr that the host gives later
             self.numbers[LR] = math.nan
         self.options = given.replace_floats(lambda _: 0.0)
         self.clips, self.device_lr = group["max_grad_norm"] is not None, lr if on_device else None
-        stored = self.stored_form
-        kind = self._kind if stored is self.learner else fields.describe(stored)[0]
-        self.rule = self.learners.rule(stored, kind, self._first)
-        self._start = self.learners.start(stored) if self.options.state != "full" else {}
+        self.rule = self.learners.rule(self.stored_form, self._first)
+        self.start, self._variants = self.learners.start(self.stored_form), dict[Shape, Rule]()
+        self._layout = group.get("matrix", True), plain("split", group.get("split", 1))
+        if bool(group.get("matrix", self.rule.is_matrix)) != self.rule.is_matrix:
+            name = type(self.learner).__name__
+            raise ValueError(f'a group of {name} cannot have "matrix": {group["matrix"]!r}')
 
 
 def labelled(
-    param_groups: Sequence[Mapping[str, Any]], known: Mapping[int, str] | None = None
+    param_groups: Sequence[Mapping[str, Any]], known: Mapping[Any, Any] | None = None
 ) -> Iterator[tuple[int, torch.Tensor, str]]:
     """Each parameter, with its group's number and what an error should call it.
 
-    `known` has the names that a module gave, by id.
+    `known` has the routes that a module gave.
     """
     seen = set()
     for number, group in enumerate(param_groups):
         names = group.get("param_names", ())
         for at, param in enumerate(group["params"]):
-            name = names[at] if at < len(names) else known and known.get(id(param))
+            name = names[at] if at < len(names) else known and param in known and known[param].name
             label = f"parameter {name!r}" if name else f"parameter {at} of group {number}"
             if id(param) in seen:
                 raise ValueError(f"{label} is listed twice, and would be stepped twice")

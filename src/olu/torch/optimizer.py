@@ -9,11 +9,12 @@ from typing import Any, Self, TypeAlias, TypeVar
 import torch
 from torch.optim.optimizer import ParamsT
 
-from olu.learners import Learner
+from olu.learners import Adam, Learner, MatrixLearner
 from olu.learners.base import require
-from olu.step.options import FIELDS, OURS
-from olu.torch import _compat, distributed
-from olu.torch.engine.buffers import Buffers
+from olu.step.options import DECLARED, FIELDS, OURS
+from olu.torch import _compat, distributed, routing
+from olu.torch.describe import Description, describe
+from olu.torch.engine.averages.buffers import Buffers
 from olu.torch.engine.engine import Engine, Observer
 from olu.torch.groups import NOTE, Group, Learners, learner_defaults, plain, refuse_idle_keys
 from olu.torch.state import checkpoint, migration
@@ -28,7 +29,7 @@ def takes_options(init: _Init) -> _Init:
     *named, rest = signature.parameters.values()
     named += [
         inspect.Parameter(name, rest.KEYWORD_ONLY, default=field.default, annotation=field.type)
-        for name, field in FIELDS.items()
+        for name, field in DECLARED.items()
         if name not in signature.parameters
     ]
     named += [inspect.Parameter("process_group", rest.KEYWORD_ONLY, default=None)]
@@ -37,16 +38,24 @@ def takes_options(init: _Init) -> _Init:
     return init
 
 
+def rest_arguments(rest: Learner | None, rest_lr: float | None) -> dict[str, Any]:
+    """Those that were given, for `defaults`."""
+    return {k: v for k, v in {"rest": rest, "rest_lr": rest_lr}.items() if v is not None}
+
+
 class OLU(torch.optim.Optimizer):
     """Online learning of updates: `w <- (1 - lr * weight_decay) * w + lr * learner.play(state)`.
 
     The learner's fields and these options are keys of `param_groups`, read at every step.
 
     Args:
-        params: a module, or as for any torch optimizer its parameters, named or in groups. A
-            group may have a `learner` of its own, of any class.
+        params: a module, or as for any torch optimizer its parameters, named or in groups. A list
+            may have a module and groups, which then override it. A group may have a `learner` of
+            its own, of any class, and say with "matrix" and "split" what its parameters are.
         learner: sees each coordinate's gradients as its losses.
         lr: a float or a one-element tensor.
+        rest: with a matrix learner, the learner of all that is no matrix. By default, Adam.
+        rest_lr: its rate. Its groups keep `lr`, with the ratio as their `lr_factor`.
         weight_decay: as in AdamW, or without `decoupled_weight_decay` added to the gradient.
         maximize: ascend instead.
         max_grad_norm: clip as `clip_grad_norm_` does, by the norm over all groups and shards, but
@@ -58,6 +67,8 @@ class OLU(torch.optim.Optimizer):
         state: "full", or "compact" or "8bit" to save memory.
         seed: of the rounding and the query points.
         rounding: of 16-bit weights, "stochastic" or "nearest". The latter loses small updates.
+        lr_factor: multiplies `lr`, and no scheduler changes it.
+        products: the dtype of a matrix learner's: the "fastest", "bfloat16" or "float32".
         process_group: ranks that hold other parameters of the model, as plain tensors. The norm is
             summed over them too.
         **fields: replace the learner's.
@@ -73,28 +84,39 @@ class OLU(torch.optim.Optimizer):
 
     @takes_options
     def __init__(
-        self, params: Params, learner: Learner, lr: float | torch.Tensor, **options: Any
+        self,
+        params: Params,
+        learner: Learner,
+        lr: float | torch.Tensor,
+        *,
+        rest: Learner | None = None,
+        rest_lr: float | None = None,
+        **options: Any,
     ) -> None:
         names = options.keys() & learner_defaults(learner).keys()
         if own := {name: plain(name, options.pop(name)) for name in names}:
             learner = dataclasses.replace(learner, **own)  # type: ignore[type-var]
-        self._start(params, learner, {"lr": lr, "learner": learner}, options)
+        named = rest_arguments(rest, rest_lr)
+        if named and not isinstance(learner, MatrixLearner):
+            raise ValueError(
+                f"{min(named)} is for a matrix learner, and {learner} steps everything"
+            )
+        self._start(params, learner, {"lr": lr, "learner": learner} | named, options)
 
     def _start(
         self, params: Any, learner: Learner, named: dict[str, Any], options: dict[str, Any]
     ) -> None:
         """`named` has a constructor's own arguments, and `options` the others that it was given."""
-        if unknown := sorted(options.keys() - {*FIELDS, "process_group"}):
+        if unknown := sorted(options.keys() - {*DECLARED, "process_group"}):
             name = type(self).__name__
             raise TypeError(f"{name}() got an unexpected keyword argument {unknown[0]!r}")
         self._engine = Engine(Learners(learner), _new_sparse_batch)
         self._given = {name: options[name] for name in OURS if name in options}
         defaults = {"lr": None} | learner_defaults(learner)
         defaults |= {name: field.default for name, field in FIELDS.items()}
-        if isinstance(params, torch.nn.Module):
-            self._engine.names = {id(param): name for name, param in params.named_parameters()}
-            buffers, params = Buffers(params), params.parameters()
-            self._engine.buffers = buffers if buffers.places else None
+        models, params = routing.unpacked(params)
+        self._engine.routes, buffers = routing.routes(models), Buffers(models)
+        self._engine.buffers = buffers if buffers.places else None
         super().__init__(params, defaults | named | options)
 
     @_compat.hooks_if_any
@@ -149,6 +171,10 @@ class OLU(torch.optim.Optimizer):
             for group in self.param_groups
         )
 
+    def describe(self) -> Description:
+        """A table of each parameter's name, learner, shape as a matrix and bytes of state."""
+        return describe(self.param_groups, self._engine.groups(self), self._engine.routes)
+
     def eval(self) -> Self:
         """Put the average, or with uniform queries the iterate, into the model until `train()`."""
         return self.train(False)
@@ -159,9 +185,46 @@ class OLU(torch.optim.Optimizer):
         return self
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group. It may set any option or field of the learner, or give a whole `learner`."""
-        if not isinstance(param_group, dict):
+        """Add a group. It may set any option or field of the learner, or give a whole `learner`.
+
+        A matrix learner's group becomes several, if it has other parameters or several layouts.
+        """
+        if not isinstance(param_group, dict) or isinstance(param_group["params"], set):
             return super().add_param_group(param_group)  # which says what is wrong
+        self._engine.routes = (
+            routing.routes(routing.unpacked([param_group])[0]) | self._engine.routes
+        )
+        if not isinstance(param_group.get("learner") or self.learner, MatrixLearner):
+            return self._add(param_group)
+        first, *others = routing.sort(
+            self._marked(param_group), self._engine.routes, self._as_rest
+        ) or [{}]
+        count, given = len(self.param_groups), dict(param_group)
+        param_group.update(first)  # the user's own dict stays a group, as in torch
+        try:
+            for group in (param_group, *others):
+                self._add(group)
+        except Exception:
+            del self.param_groups[count:]
+            param_group.clear()
+            param_group.update(given)
+            raise
+
+    def _marked(self, group: dict[str, Any]) -> dict[str, Any]:
+        """A group as it is routed. A preset may say what its bare parameters are."""
+        return group
+
+    def _as_rest(self, route: routing.Route) -> dict[str, Any]:
+        """The keys of a group whose parameters a matrix learner leaves to another."""
+        rest, factor = self.defaults.get("rest") or Adam(), 1.0
+        if (rest_lr := self.defaults.get("rest_lr")) is not None:
+            require("rest_lr", rest_lr := plain("rest_lr", rest_lr), 0)
+            require("with rest_lr, lr", lr := plain("lr", self.defaults["lr"]), 0, ends="()")
+            factor = rest_lr / lr
+        keys = learner_defaults(rest) | {"learner": rest, "lr_factor": factor}
+        return keys | {"matrix": isinstance(rest, MatrixLearner) and (route.matrix or True)}
+
+    def _add(self, param_group: dict[str, Any]) -> None:
         learner = param_group.get("learner") or self.learner
         refuse_idle_keys(param_group, learner)
         given = self._given | {name: param_group[name] for name in OURS if name in param_group}
@@ -173,6 +236,11 @@ class OLU(torch.optim.Optimizer):
             require("lr", plain("lr", (self.defaults | values)["lr"]), 0)
         if group.clips:
             distributed.refuse_clipping(self._engine.partitioner)
+        for _, param in routing.named(param_group) if group.rule.is_matrix else ():
+            if not torch.nn.parameter.is_lazy(param):  # a rule that misuses a shape fails here
+                label = f"a parameter of shape {tuple(param.shape)}"
+                for block in group.matrices(param, label).blocks:  # type: ignore[union-attr]
+                    group.variant(block.shape)
         param_group.update(values)
         super().add_param_group(param_group)
         for name in checkpoint.ARGUMENTS:
@@ -217,6 +285,10 @@ class OLU(torch.optim.Optimizer):
         self._engine.catch_up(self)
         ours = {"learners": self._engine.learners, "_given": self._given, "training": self.training}
         ours |= {"skipped_steps": self.skipped_steps, "buffers": self._engine.buffers}
+        # A copy steps all its matrices itself: it has no process group.
+        ours["routes"] = {
+            p: route._replace(replicas=None) for p, route in self._engine.routes.items()
+        }
         return super().__getstate__() | ours
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -226,6 +298,7 @@ class OLU(torch.optim.Optimizer):
             self._engine = Engine(state.pop("learners"), _new_sparse_batch)
             self._engine.clipping.skipped = state.pop("skipped_steps")
             self._engine.buffers = state.pop("buffers", None)
+            self._engine.routes = state.pop("routes", {})
         elif loaded := state["state"].get(checkpoint.Loaded):
             state = {"state": loaded.state, "param_groups": loaded.groups}
             self._engine.clipping.skipped = loaded.skipped

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from olu.kernels.axes import MATRIX, Axes
 from olu.torch import _compat, distributed
+from olu.torch.matrices import Matrices
 
 _DTYPES = {
     torch.float64: "float64",
@@ -53,7 +55,13 @@ class Allocator:
 class LocalParameter:
     """One parameter. Its gradient and its state are laid out like `weight`, element for element."""
 
-    def __init__(self, param: torch.Tensor, label: str, allocator: Allocator | None = None) -> None:
+    def __init__(
+        self,
+        param: torch.Tensor,
+        label: str,
+        allocator: Allocator | None = None,
+        matrices: Matrices | None = None,
+    ) -> None:
         self.param, self.label, self.allocator = param, label, allocator or Allocator(1)
         self.local = local = distributed.local(param)
         if local.layout is not torch.strided or local.is_nested:
@@ -62,15 +70,24 @@ class LocalParameter:
             raise TypeError(f"{label} is a {type(local).__name__}, whose memory olu cannot reach")
         self.dtype = dtype_name(local, label)
         require_storage(local, label)
-        # A slice with gaps, or a lazily conjugated view, is stepped in a dense copy.
-        self.staged = not is_plain(local)
+        # A slice with gaps, a lazily conjugated view, or a matrix whose axes lie in another order,
+        # is stepped in a dense copy.
+        self.matrices, order = matrices, matrices.order if matrices else None
+        self.staged = not is_plain(local) or not (
+            order is None or local.permute(order).is_contiguous()
+        )
         if self.staged and any(
             n > 1 and s == 0 for n, s in zip(local.shape, local.stride(), strict=True)
         ):
             raise ValueError(f"{label} is an expanded view, whose elements share memory. Clone it.")
         self.dense = local
         if self.staged:
-            self.dense = torch.empty(local.shape, dtype=local.dtype, device=local.device)
+            self.dense = torch.empty_permuted(
+                local.shape,
+                order or list(range(local.ndim)),
+                dtype=local.dtype,
+                device=local.device,
+            )
         self.weight = real(self.dense)
         self.size = self.weight.numel()
         self.shape = (*param.shape, *self.weight.shape[param.ndim :])  # over all ranks
@@ -79,6 +96,13 @@ class LocalParameter:
     def new(self, dtype: torch.dtype) -> torch.Tensor:
         """Room for one value a coordinate."""
         return self.allocator.empty(self.weight, dtype)
+
+    def part(self, axes: Axes | None) -> "LocalParameter":
+        """A stand-in with the layout of a field that has these axes in each block."""
+        if axes in (None, MATRIX) or self.matrices is None:
+            return self
+        like = self.weight.new_empty(self.matrices.state_shape(axes))
+        return LocalParameter(like, self.label, self.allocator)
 
     def fits(self, tensor: torch.Tensor, dtype: torch.dtype) -> bool:
         """Whether a kernel can use a tensor as it is."""

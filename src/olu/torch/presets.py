@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from olu import learners
+from olu.torch import routing
 from olu.torch.groups import plain
-from olu.torch.optimizer import OLU, Params, takes_options
+from olu.torch.optimizer import OLU, Params, rest_arguments, takes_options
 
 
 def _check(name: str, value: Any, below: float = math.inf, key: str = "") -> None:
@@ -139,3 +140,94 @@ class BetaFTRL(OLU):
         **options: Any,
     ) -> None:
         self._start(params, learners.BetaFTRL(beta, beta2, clip, eps), {"lr": lr}, options)
+
+
+class Muon(OLU):
+    """`torch.optim.Muon`, with batched products: `olu.Muon`, and the options of `OLU`.
+
+    Given parameters, all must be matrices, as in torch. Given a module, it steps the embeddings and
+    the vectors with Adam, at `rest_lr`.
+
+    >>> import olu, torch
+    >>> model = torch.nn.Linear(4, 2)
+    >>> print(olu.torch.Muon(model).describe())
+    parameter  learner  matrix  state, bytes
+    weight     Muon     2 x 4             40
+    bias       Adam                       24
+    all                                   64
+    """
+
+    @takes_options
+    def __init__(
+        self,
+        params: Params,
+        lr: float | torch.Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        rest: learners.Learner | None = None,
+        rest_lr: float | None = None,
+        **options: Any,
+    ) -> None:
+        fields = momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn
+        named = {"lr": lr, "weight_decay": weight_decay} | rest_arguments(rest, rest_lr)
+        self._start(params, learners.Muon(*plain("a setting", fields)), named, options)
+
+    def _marked(self, group: dict[str, Any]) -> dict[str, Any]:
+        params = [param for _, param in routing.named(group)]
+        if "matrix" in group or any(param in self._engine.routes for param in params):
+            return group
+        if (shape := next((param.shape for param in params if param.ndim != 2), None)) is not None:
+            raise ValueError(
+                f"Muon only supports 2D parameters whereas we found a parameter with size: "
+                f"{shape}. Give it the module, and it steps the others with Adam."
+            )
+        return group | {"matrix": True}
+
+
+class MatrixFTRL(OLU):
+    """One optimizer for a whole model: `olu.MatrixFTRL` on its matrices, and Adam on the rest.
+
+    Adam's rate is a fixed share of `lr`, unless `rest_lr` gives it. Vectors are not decayed.
+
+    >>> import olu, torch
+    >>> model = torch.nn.Sequential(torch.nn.Embedding(10, 8), torch.nn.Linear(8, 2))
+    >>> optimizer = olu.torch.MatrixFTRL(model)
+    >>> model(torch.arange(3)).sum().backward()
+    >>> optimizer.step()
+    """
+
+    @takes_options
+    def __init__(
+        self,
+        model: Params,
+        lr: float | torch.Tensor = 0.045,
+        weight_decay: float = 0.03,
+        *,
+        momentum: float = learners.MatrixFTRL.momentum,
+        optimism: float = learners.MatrixFTRL.optimism,
+        rate: float = learners.MatrixFTRL.rate,
+        damping: float = learners.MatrixFTRL.damping,
+        block: int = learners.MatrixFTRL.block,
+        rest: learners.Learner | None = None,
+        rest_lr: float | None = None,
+        **options: Any,
+    ) -> None:
+        learner = learners.MatrixFTRL(
+            *plain("a setting", (momentum, optimism, rate, damping, block))
+        )
+        named = {"lr": lr, "weight_decay": weight_decay} | rest_arguments(rest, rest_lr)
+        self._start(model, learner, named, options)
+
+    def _as_rest(self, route: routing.Route) -> dict[str, Any]:
+        keys = super()._as_rest(route)
+        if "rest" not in self.defaults:
+            keys["betas"] = 0.8, 0.98
+        if "rest_lr" not in self.defaults:
+            keys["lr_factor"] = 0.6 if route.is_table else 0.2
+        return keys if route.is_table else keys | {"weight_decay": 0.0}

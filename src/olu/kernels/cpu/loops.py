@@ -14,6 +14,7 @@ from olu.kernels.program import (
     END,
     JOB_WIDTH,
     NEUTRAL,
+    PITCH,
     ROUND,
     START,
     STREAM,
@@ -59,7 +60,7 @@ class JobLoop:
             row = b.mul(number, I64(JOB_WIDTH))
             cells = (b.add(row, I64(at)) for at in range(JOB_WIDTH))
             self.job = [self._read(self.jobs, cell, "int64") for cell in cells]
-            self.ahead = self._ahead(number, last)
+            self.ahead, self.line = self._ahead(number, last), (self.job[START], self.job[STREAM])
             self.addresses = {
                 array: self._read(self.tables[array.name], self.job[TENSOR], "int64")
                 for array in self.program.arrays
@@ -82,10 +83,12 @@ class JobLoop:
     def _ahead(self, number: ir.Value, last: ir.Value) -> ir.Value:
         """How far to prefetch: along a long job, or to a later one of a series of short rows."""
         b = self.builder
+        long = b.icmp_signed(">", self.job[COUNT], I64(_AHEAD))
+        if self.program.lined:
+            return b.select(long, I64(_AHEAD), b.mul(self.job[PITCH], I64(3)))
         later = b.add(number, I64(3))
         later = b.select(b.icmp_signed("<", later, last), later, number)
         start = self._read(self.jobs, b.add(b.mul(later, I64(JOB_WIDTH)), I64(START)), "int64")
-        long = b.icmp_signed(">", self.job[COUNT], I64(_AHEAD))
         return b.select(long, I64(_AHEAD), b.sub(start, self.job[START]))
 
     def _wanted(self) -> ir.Value:
@@ -96,7 +99,7 @@ class JobLoop:
 
     def _cursor(self, offset: ir.Value) -> Cursor:
         b = self.builder
-        start, stream = (b.add(self.job[column], offset) for column in (START, STREAM))
+        start, stream = (b.add(at, offset) for at in self.line)
         # A repeating job next wants the same strip, a tile of rounds later.
         later = b.mul(self.stride, I64(_TILE)) if self.program.repeats else I64(_AHEAD)
         return Cursor(self.addresses, start, stream, self.ahead, later, self.scalars)
@@ -107,17 +110,25 @@ class JobLoop:
         whole = b.and_(count, I64(-lanes))
         # Many wide accumulators would not stay in registers.
         sums = tail if len(self.program.reductions) > 2 else lanes
-        with self._summing(sums), counting(b, I64(0), whole, room * lanes) as offset:
+        with self._summing(sums), self._lines(), counting(b, I64(0), whole, room * lanes) as offset:
             vectors = self._least(b.udiv(b.sub(whole, offset), I64(lanes)), I64(room))
             strip = Strip(self.program, Vectors(b, lanes), self._cursor(offset), room, vectors)
             self._run(strip, begin, end)
         if lanes == 1:
             return
-        with self._summing(tail), counting(b, whole, count, tail) as offset:
+        with self._summing(tail), self._lines(), counting(b, whole, count, tail) as offset:
             v = Vectors(b, tail)
             left = v.splat(b.trunc(b.sub(count, offset), ir.IntType(32)))
             masked = Vectors(b, tail, b.icmp_signed("<", v.count_from(I64(0)), left))
             self._run(Strip(self.program, masked, self._cursor(offset)), begin, end)
+
+    @contextlib.contextmanager
+    def _lines(self) -> Iterator[None]:
+        b, job = self.builder, self.job
+        with counting(b, I64(0), job[END] if self.program.lined else I64(1)) as line:
+            start, stream = b.mul(line, job[PITCH]), b.mul(line, job[COUNT])
+            self.line = b.add(job[START], start), b.add(job[STREAM], stream)
+            yield
 
     @contextlib.contextmanager
     def _summing(self, lanes: int) -> Iterator[None]:

@@ -16,7 +16,7 @@ from olu.kernels.functions import lower
 from olu.kernels.program import Program
 
 JOB_SIZE = 8192
-"""Coordinates in a job: few enough that a small model fills a GPU. A job is 48 bytes of table."""
+"""Coordinates in a job: few enough that a small model fills a GPU. A job is 56 bytes of table."""
 
 LANES = 1024
 

@@ -74,7 +74,9 @@ class _Writer:
         tables = "".join(f"table{at}, " for at in self.number.values())
         with self._block(f"def kernel(jobs, stride, {tables}LANES: tl.constexpr)"):
             line("job = tl.program_id(0).to(tl.int64)")
-            for at, name in enumerate(["tensor", "start", "count", "stream", "first", "end"]):
+            for at, name in enumerate(
+                ["tensor", "start", "count", "stream", "first", "end", "pitch"]
+            ):
                 line(f"{name} = tl.load(jobs + job * {JOB_WIDTH} + {at})")
             line("lane = tl.arange(0, LANES)")
             for name, kind, at in program.reductions:
@@ -95,6 +97,14 @@ class _Writer:
         return "\n".join(self.lines) + "\n"
 
     def _job(self) -> None:
+        if not self.program.lined:
+            return self._run_of_coordinates()
+        with self._block("while end > 0"):
+            self._run_of_coordinates()
+            for update in ("start += pitch", "stream += count", "end -= 1"):
+                self._line(update)
+
+    def _run_of_coordinates(self) -> None:
         """Whole strips at 16-byte addresses move in 128-bit words. The rest go under a mask."""
         line = self._line
         line("offset = count * 0")

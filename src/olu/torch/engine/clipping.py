@@ -10,7 +10,7 @@ from olu import ops
 from olu.compile.names import FOUND_INF, LOSS_SCALE, SQUARES, Name
 from olu.compile.step import is_taken
 from olu.kernels.program import Array, Program, assemble, split_jobs
-from olu.torch.engine.devices import Column, Device, Launch, Table
+from olu.torch.engine.tables.devices import Column, Device, Launch, Table
 
 MOST_SKIPS = 100
 """In a row, unless GradScaler is still lowering its scale. The run is dead by then."""
@@ -66,7 +66,11 @@ class Clipping:
 
     @property
     def norm(self) -> torch.Tensor | None:
-        return self._first.tensor[0].sqrt() / self._first.tensor[1] if self._has_norm else None
+        return self._first.tensor[0].sqrt() / self.loss_scale if self._has_norm else None
+
+    @property
+    def loss_scale(self) -> torch.Tensor:
+        return self._first.tensor[1]
 
     @property
     def skipped(self) -> int:

@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 from olu.compile.step import Measures
 from olu.step.update import has_own_output
 from olu.torch import _compat, distributed
-from olu.torch.engine import modes
 from olu.torch.engine.atomic import Atomic
+from olu.torch.engine.averages import modes
+from olu.torch.engine.averages.buffers import Buffers
 from olu.torch.engine.batch import Batch
-from olu.torch.engine.buffers import Buffers
 from olu.torch.engine.clipping import MOST_SKIPS, Clipping
 from olu.torch.engine.plan import Plan
 from olu.torch.groups import NOTE, Group, Learners, labelled
@@ -41,7 +41,7 @@ class Engine:
         self.last_groups: list[dict] = []
         self.partitioner = distributed.partitioner()  # the wrapper that is making the optimizer
         self.buffers: Buffers | None = None
-        self.names: dict[int, str] = {}  # of a module's parameters, by id
+        self.routes: dict[torch.Tensor, Any] = {}  # what modules say of their parameters
         self.versions: dict[int, int] = {}  # of the weights that eval() put in place, by id
 
     def groups(self, optimizer: Optimizer) -> list[Group]:
@@ -82,7 +82,7 @@ class Engine:
 
     def _why_stuck(self, optimizer: Optimizer) -> str:
         cause = "The gradients' norm is not finite, or GradScaler's scale has fallen to 0"
-        for _, param, label in labelled(optimizer.param_groups, self.names):
+        for _, param, label in labelled(optimizer.param_groups, self.routes):
             gradient = param.grad if param.grad is None else distributed.local(param.grad)
             if gradient is not None and not (gradient * 0).sum().isfinite():
                 cause = f"The gradient of {label} has an inf or NaN"
@@ -161,4 +161,4 @@ class Engine:
         }
         with torch.no_grad():
             groups = self.groups(optimizer)
-            return Plan(optimizer, groups, self.clipping, self._sparse_batch, self.names, everyone)
+            return Plan(optimizer, groups, self.clipping, self._sparse_batch, self.routes, everyone)

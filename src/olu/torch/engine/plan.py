@@ -8,18 +8,23 @@ from typing import Any
 
 import torch
 
-from olu.compile.names import LR, SQUARES, Name
-from olu.compile.step import Measures
+from olu.compile.names import SQUARES
+from olu.compile.step import NORM, OUTPUT, Measures, Task, key
 from olu.step.update import has_own_output
 from olu.torch import distributed
 from olu.torch.engine.batch import Batch, Member
 from olu.torch.engine.clipping import Clipping
-from olu.torch.engine.devices import CPU, Device, Table
-from olu.torch.engine.guards import NONES, gradient_of, is_sparse
+from olu.torch.engine.matrices.batch import MatrixBatch
+from olu.torch.engine.matrices.replicas import ReplicatedMatrices
+from olu.torch.engine.matrices.shards import ShardedMatrices, adopt_on_owner
+from olu.torch.engine.shared import Shared
+from olu.torch.engine.tables.devices import CPU, Device
+from olu.torch.engine.tables.guards import NONES, gradient_of, is_sparse
 from olu.torch.engine.totals import Total
 from olu.torch.groups import Group, labelled
 from olu.torch.parameters import Allocator, LocalParameter
 from olu.torch.state.adopt import adopt, step_of
+from olu.torch.state.owners import is_owned, owners
 
 
 class Plan:
@@ -34,37 +39,35 @@ class Plan:
         groups: list[Group],
         clipping: Clipping,
         sparse_batch: Callable[..., Batch],
-        names: Mapping[int, str],
+        routes: Mapping[torch.Tensor, Any],
         everyone: bool,
     ) -> None:
-        self.groups, self._clipping = groups, clipping
+        self.groups, self.clipping, self._shared = groups, clipping, Shared(groups, clipping)
         self._kernels = [group.kernels for group in groups]
-        self._names = list({LR: None} | {name: None for group in groups for name in group.numbers})
-        self._numbers: dict[torch.device, Table] = {}
-        clips, state = any(group.clips for group in groups), optimizer.state
+        self._others = optimizer.defaults.get("process_group")
+        self._schedules: dict[Task, list[tuple[list[Batch], list[Total]]]] = {}
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        state, allocator = optimizer.state, Allocator(len(params))
+        if clips := any(group.clips for group in groups):
+            distributed.refuse_clipping(distributed.partitioner(params))
+        has_matrices = any(group.rule.is_matrix for group in groups)
+        shared_out = owners(optimizer.param_groups, groups, routes) if has_matrices else {}
 
         members, self.idle = [], []
-        allocator = Allocator(sum(len(group["params"]) for group in optimizer.param_groups))
-        for number, param, label in labelled(optimizer.param_groups, names):
+        for number, param, label in labelled(optimizer.param_groups, routes):
             if param.grad is not None or state.get(param) or (everyone and param.requires_grad):
-                local = LocalParameter(param, label, allocator)
-                members.append(Member(local, groups[number], number))
+                group = groups[number]
+                matrices = None if is_owned(param, group) else group.matrices(param, label)
+                local = LocalParameter(param, label, allocator, matrices)
+                members.append(Member(local, group, number, *shared_out.get(param, ())))
             else:
                 self.idle.append(param)
-        params = [param for group in optimizer.param_groups for param in group["params"]]
-        if clips:
-            distributed.refuse_clipping(distributed.partitioner(params))
         entries: dict[torch.Tensor, dict[str, Any]] = {}
         self.batches = self._batches(members, state, entries, sparse_batch)
-        self._write_numbers(range(len(groups)))
-        self._norm = None
-        others = optimizer.defaults.get("process_group")
-        if others is not None and not clipping.tables:  # this rank must join in all the same
-            clipping.columns(Device(params[0].device if params else CPU), 0)
-        if clips and clipping.tables:
-            parts = [(batch, batch.step.norm) for batch in self.batches]
-            targets = list(clipping.tables.values())
-            self._norm = Total(SQUARES._replace(source="output"), parts, targets, others)
+        if self._others is not None and not self.batches:  # this rank must join in all the same
+            self._shared.inputs(Device(params[0].device if params else CPU), 0)
+        self._shared.write_numbers(range(len(groups)))
+        self._clips = clips and bool(self._shared.devices)
 
         # Only now, when nothing can be refused any more. Other threads may be reading the entries.
         for param, new in entries.items():
@@ -80,7 +83,7 @@ class Plan:
             for number in changed:
                 if self.groups[number].kernels != self._kernels[number]:
                     return False
-            self._write_numbers(changed)
+            self._shared.write_numbers(changed)
         return not self.idle or all(map(operator.is_, map(gradient_of, self.idle), NONES))
 
     def hold(self, state: Mapping[Any, Any], gradients: bool = True) -> bool:
@@ -95,27 +98,60 @@ class Plan:
             batch.release()
 
     def step(self, measures: Measures | None, loss_scale: Any, found_inf: Any) -> None:
-        for batch in self.batches[1:]:  # so that a failure to compile comes before any change
-            batch.launches(batch.step.sweeps(measures)[-1])
-        if self._norm:
-            for batch in self.batches:
-                batch.run(batch.step.norm)
-            self._norm()
-        self._clipping.decide(self._norm is not None, loss_scale, found_inf)
+        if self._clips:
+            self._reduce(NORM, self.batches)
+        if measures not in self._schedules:
+            self._compile(measures, self.batches)
+        self.clipping.decide(self._clips, loss_scale, found_inf)
+        if self._schedules[measures]:
+            self._reduce(measures, self.batches)
         for batch in self.batches:
-            batch.apply(batch.step.sweeps(measures)[-1])
+            batch.apply(measures)
 
     def put_output(self, only: Container[int] | None = None) -> None:
         """Replace the weights with those to evaluate. `only` has the ids of some parameters."""
         batches = [b for b in self.batches if has_own_output(b.step.options, b.step.rule)]
         others = [p for b in batches for p in b.params if only is not None and id(p) not in only]
         kept = [param.detach().clone() for param in others]
-        for batch in batches:  # so that a failure to compile comes before any change
-            batch.launches(batch.step.output[-1])
+        self._reduce(OUTPUT, batches)
         for batch in batches:
-            batch.apply(batch.step.output[-1])
+            batch.apply(OUTPUT)
         for param, values in zip(others, kept, strict=True):
             param.detach().copy_(values)
+
+    def _reduce(self, task: Task, batches: list[Batch]) -> None:
+        """Run the sweeps that end in reductions over all tensors."""
+        if task not in self._schedules:
+            self._compile(task, batches)
+        for level, (some, totals) in enumerate(self._schedules[task]):
+            for batch in some:
+                batch.run(task, level)
+            for total in totals:
+                total()
+
+    def _compile(self, task: Task, batches: list[Batch]) -> None:
+        """All of a task's kernels, so that a failure to compile comes before any change."""
+        levels: list = [([], {SQUARES._replace(source="output"): []})] if task == NORM else []
+        for batch in batches:
+            sweeps = batch.step.sweeps(task)
+            for level, sweep in enumerate(sweeps if task == NORM else sweeps[:-1]):
+                levels += [([], {})] * (level == len(levels))
+                levels[level][0].append(batch)
+                batch.launches(task, level)
+                for name in sweep.outputs:
+                    levels[level][1].setdefault(name, []).append(batch)
+            if task != NORM:
+                batch.launches(task)
+        self._schedules[task] = [
+            (
+                some,
+                [
+                    Total(name, own, task, level, self._shared, self._others)
+                    for name, own in by_name.items()
+                ],
+            )
+            for level, (some, by_name) in enumerate(levels)
+        ]
 
     def _batches(
         self, members: Sequence[Member], state: Mapping, entries: dict, sparse_batch: Callable
@@ -123,38 +159,43 @@ class Plan:
         """Also fills `entries` with each parameter's complete state."""
         devices = {where: Device(where) for where in {m.param.weight.device for m in members}}
         waves, alike = _waves([member.param for member in members]), defaultdict(list)
+        numbers = _shared_numbers(members, state)
         for member in members:
-            local, param = member.param, member.param.param
-            device, stored = devices[local.weight.device], state.get(param, {})
-            step = step_of(local, stored, member.group)
-            entries[param] = adopt(local, stored, step, member.group, device.home)
-            is_plain = local.weight is param and param.is_contiguous() and local.size > 0
-            local.rows = is_plain and device.backend != "eager"
+            local, param, group = member.param, member.param.param, member.group
+            device, stored, make = devices[local.weight.device], state.get(param, {}), Batch
+            if is_owned(param, group):
+                step, entries[param] = adopt_on_owner(member, stored, device.home)
+            else:
+                step = step_of(local, stored, group)
+                entries[param] = adopt(local, stored, step, group, device.home)
+            for name in () if "step" in stored else numbers.get(group.rule, ()):
+                entries[param][name].copy_(numbers[group.rule][name].reshape(-1)[0])
+            if group.rule.is_matrix:
+                make = ShardedMatrices if is_owned(param, group) else MatrixBatch
+                make = ReplicatedMatrices if member.ranks and make is MatrixBatch else make
+            else:
+                is_plain = local.weight is param and param.is_contiguous() and local.size > 0
+                local.rows = is_plain and device.backend != "eager"
             alone = is_sparse(param.grad, local) or (local.rows and hasattr(param, "lazy_history"))
-            cut = distributed.is_sharded(param), distributed.peers(param)
-            alike[waves[local], device, step, local if alone else None, cut].append(member)
-        batches = []
-        for key in sorted(alike, key=operator.itemgetter(0)):
-            (_, device, step, by_rows, _), some = key, alike[key]
-            shared = self._numbers_on(device) | self._clipping.columns(device, len(some))
-            own = [entries[member.param.param] for member in some]
-            batches.append((sparse_batch if by_rows else Batch)(device, step, some, own, shared))
-        return batches
+            cut = distributed.is_sharded(param), distributed.peers(param), member.ranks
+            kind = waves[local], device, step, sparse_batch if alone else make, alone and local, cut
+            alike[kind].append(member)
+        return [
+            make(device, step, some, [entries[member.param.param] for member in some], self._shared)
+            for (_, device, step, make, *_), some in sorted(alike.items(), key=lambda kv: kv[0][0])
+        ]
 
-    def _numbers_on(self, device: Device) -> dict[Name, Any]:
-        """A row for each number, with its value in each group."""
-        if device.home not in self._numbers:
-            self._numbers[device.home] = device.floats(len(self._names), len(self.groups))
-        return dict(zip(self._names, self._numbers[device.home].data, strict=True))
 
-    def _write_numbers(self, changed: Sequence[int]) -> None:
-        for table in self._numbers.values():
-            for number in changed:
-                table.host[:, number] = list(map(self.groups[number].numbers.get, self._names))
-            table.push()
-            for number in changed:
-                if (lr := self.groups[number].device_lr) is not None:
-                    table.tensor[0, number].copy_(lr.detach().reshape(()))
+def _shared_numbers(members: Sequence[Member], state: Mapping) -> dict[Any, dict[str, Any]]:
+    """By rule, the numbers that its tensors have alike. One that starts late gets them too."""
+    return {
+        member.group.rule: {key(field): stored[key(field)] for field in member.group.rule.shared}
+        for member in members
+        if member.group.rule.shared and "step" in (stored := state.get(member.param.param, {}))
+        if all(
+            torch.is_tensor(x := stored.get(key(f))) and x.numel() for f in member.group.rule.shared
+        )
+    }
 
 
 def _waves(params: Sequence[LocalParameter]) -> dict[LocalParameter, int]:

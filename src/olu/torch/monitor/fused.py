@@ -8,14 +8,16 @@ import torch
 from olu.compile.names import GRADIENT, PRESENT, Name
 from olu.compile.step import Measures
 from olu.kernels.program import STREAM, Array, assemble, scalar, split_jobs
-from olu.learners.ftrl import DiscountedFTRL
 from olu.step import precision
-from olu.torch.engine.batch import Batch
-from olu.torch.engine.devices import Table
+from olu.torch.engine.batch import Batch, Member
+from olu.torch.engine.clipping import Clipping
+from olu.torch.engine.matrices.replicas import ReplicatedMatrices
 from olu.torch.engine.plan import Plan
+from olu.torch.engine.tables.devices import Table
 from olu.torch.monitor import measures
+from olu.torch.monitor.history import MAXIMA, TERMS
 from olu.torch.monitor.pending import Pending, Piece, over_shards
-from olu.torch.monitor.roster import Roster
+from olu.torch.monitor.roster import Roster, gradient_part, part, wide
 from olu.torch.monitor.sampling import Sampler
 from olu.torch.optimizer import OLU
 
@@ -32,21 +34,26 @@ class FusedWatcher:
         self._readers: list[_Reader] = []
         self.uniform = all(group["query"] == "uniform" for group in optimizer.param_groups)
         """Whether every gradient so far was taken at a uniform query point."""
-        pending.settled().has_ratio = isinstance(optimizer.learner, DiscountedFTRL)
         optimizer.observer = self
 
     def before_step(self, plan: Plan) -> Measures:
         if plan is not self._plan:
-            self._readers = [_Reader(batch, self._roster) for batch in plan.batches]
+            self._readers = [_Reader(batch, self._roster, plan.clipping) for batch in plan.batches]
             self._on_moving(c for reader in self._readers for c in reader.columns if c >= 0)
-            self.uniform &= all(batch.step.options.query == "uniform" for batch in plan.batches)
+            self.uniform &= all(
+                batch.step.options.query == "uniform" and not isinstance(batch, ReplicatedMatrices)
+                for batch in plan.batches
+            )
+            self._pending.settled().has_ratio = any(b.step.rule.is_ftrl for b in plan.batches)
             self._plan = plan
+        for reader in self._readers:
+            reader.start()
         return measures.in_kernel
 
     def after_step(self, plan: Plan) -> None:
         terms, sample = [], []
         for reader in self._readers:
-            terms.append(Piece(reader.columns, over_shards(reader.terms.clone(), reader.peers)))
+            terms.append(Piece(reader.columns, over_shards(reader.terms(), reader.peers)))
             sample.append(Piece(reader.sample_columns, reader.sample()))
         self._pending.add(terms, sample)
 
@@ -59,17 +66,50 @@ class FusedWatcher:
 class _Reader:
     """How a batch's results are read, and where they go."""
 
-    def __init__(self, batch: Batch, roster: Roster) -> None:
-        self.peers, self.columns = batch.peers, roster.columns(batch.params)
+    def __init__(self, batch: Batch, roster: Roster, clipping: Clipping) -> None:
+        self._clipping = clipping
+        self.peers, self.columns = batch.sums_over, roster.columns(batch.params)
         self.sample_columns = roster.sample_columns(self.columns)
-        self.terms = batch.tables.outputs(batch.step.sweeps(measures.in_kernel)[-1]).tensor
+        self._batch, self._before = batch, list[torch.Tensor]()
+        self._terms = batch.outputs(measures.in_kernel).tensor
         self.sample: Callable[[], torch.Tensor]
-        if type(batch) is Batch and batch.device.backend != "eager":
+        if batch.has_dense_gradients and batch.device.backend != "eager":
             unknown = np.arange(0)
             positions = [roster.positions[c] if c >= 0 else unknown for c in self.columns]
             self.sample = _sampler(batch, positions)
         else:
             self.sample = Sampler(roster, self.columns.tolist(), batch.locals[0].weight.device)
+
+    def start(self) -> None:
+        """Other ranks step some of DDP's matrices, and may have no monitor. So compare weights."""
+        if isinstance(self._batch, ReplicatedMatrices):
+            self._before = [part(param).clone() for param in self._batch.params]
+
+    def terms(self) -> torch.Tensor:
+        """This rank's `TERMS`, a column for each parameter."""
+        batch, blocks = self._batch, self._terms
+        if not batch.step.rule.is_matrix:
+            return blocks.clone()
+        terms = blocks.new_zeros(len(TERMS), len(batch.params))
+        if isinstance(batch, ReplicatedMatrices):
+            for at, (member, weight) in enumerate(zip(batch.members, self._before, strict=True)):
+                if member.param.param.grad is not None:
+                    terms[:, at] = self._compared(member, weight)
+            self._before = []
+            return terms.where(torch.as_tensor(self._clipping.is_taken), 0)
+        tensors = torch.as_tensor(batch.tensor_of_each, device=blocks.device)
+        terms.index_add_(1, tensors, blocks)
+        for row in map(TERMS.index, MAXIMA):
+            terms[row].zero_().scatter_reduce_(0, tensors, blocks[row], "amax")
+        return terms
+
+    def _compared(self, member: Member, weight: torch.Tensor) -> torch.Tensor:
+        param, unscale = member.param.param, 1 / self._clipping.loss_scale
+        gradient = wide(gradient_part(param).to_dense()) * unscale
+        slope = gradient * (1 - 2 * member.group.numbers[Name("option", "maximize")])
+        moved = measures.of_move(wide(weight), wide(part(param)) - weight, slope)
+        sums = measures.summed(measures.of_gradient(gradient) | moved) | {"unscale": unscale}
+        return torch.stack([sums.get(name, 0 * unscale).to(unscale) for name in TERMS])
 
 
 def _sampler(batch: Batch, positions: list[np.ndarray]) -> Callable[[], torch.Tensor]:
@@ -80,7 +120,7 @@ def _sampler(batch: Batch, positions: list[np.ndarray]) -> Callable[[], torch.Te
     )
     jobs[:, STREAM] = np.arange(len(jobs))
     sample, placed = Table(np.zeros(len(jobs)), device, np.float32), device.place(jobs)
-    dtype, target = batch.step.gradient_dtype, Array(Name("output", "sample"), "float32", 1, True)
+    dtype, target = batch.step.dtypes.gradient, Array(Name("output", "sample"), "float32", 1, True)
     gradient = precision.widen(Array(GRADIENT, precision.storage_dtype(dtype)).read(), dtype)
     program = assemble({target: gradient}, when=scalar(PRESENT, "int64") != 0, narrow=True)
     inputs = {GRADIENT: batch.gradients, PRESENT: batch.gradients.table.data}

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from olu.compile.catch_up import derive
 from olu.compile.names import Name
-from olu.compile.schedule import Sweep
-from olu.compile.step import key
+from olu.compile.sparse.catch_up import derive
+from olu.compile.step import Task, key
+from olu.kernels.axes import MATRIX
 from olu.kernels.program import COUNT, START, STREAM, split_jobs
 from olu.ops import BLOCK
 from olu.torch import _compat
 from olu.torch.engine.batch import Batch, Member
-from olu.torch.engine.guards import address_of, is_sparse, storage_of
-from olu.torch.engine.launches import fold_jobs
+from olu.torch.engine.tables.guards import address_of, is_sparse, storage_of
+from olu.torch.engine.tables.launches import fold_jobs
 from olu.torch.sparse.coalesce import coalesce
 from olu.torch.sparse.history import History
 from olu.torch.sparse.lazy import ATOMIC, LazyParameter, LazyTensor, catch_up
@@ -28,6 +28,8 @@ _PATIENCE = 100  # full passes in a row over a lazy table, before a warning
 
 class SparseBatch(Batch):
     """One parameter. Its untouched rows get zeros, now or, if it is lazy, when they are needed."""
+
+    has_dense_gradients = False
 
     def __init__(
         self, device: Any, step: Any, members: Sequence[Member], entries: Sequence[dict], *rest: Any
@@ -68,7 +70,7 @@ class SparseBatch(Batch):
         else:
             jobs = _with_gaps(jobs, local.size, size, zeros_at=len(rows) * width)
         self._use(jobs)
-        sums = sums.to(getattr(torch, self.step.gradient_dtype))
+        sums = sums.to(getattr(torch, self.step.dtypes.gradient))
         self.point_at([sums], [storage_of(sums)], [address_of(sums)], None)
         return True
 
@@ -76,20 +78,20 @@ class SparseBatch(Batch):
         super().release()
         self._stack.close()
 
-    def apply(self, sweep: Sweep) -> None:
+    def apply(self, task: Task) -> None:
         if self._rows is not None and self._history is not None:
             with self._history.stepping(self._rows):
-                return super().apply(sweep)
-        if self.tables.passes.work:
+                return super().apply(task)
+        if self.tables.passes[MATRIX].work:
             catch_up(self.params[0])
-        super().apply(sweep)
+        super().apply(task)
 
     def _use(self, jobs: np.ndarray) -> None:
         tables = self.tables
-        tables.passes.set(jobs)
-        tables.folds.set(fold_jobs(len(jobs)))
-        if len(jobs) > tables.room:
-            tables.room = 2 * len(jobs)
+        tables.passes[MATRIX].set(jobs)
+        tables.folds[MATRIX].set(fold_jobs(len(jobs)))
+        if len(jobs) > tables.room[MATRIX]:
+            tables.room[MATRIX] = 2 * len(jobs)
             self._bound.clear()
 
     def _is_aliased(self, entry: Mapping[str, Any]) -> bool:
@@ -110,7 +112,7 @@ class SparseBatch(Batch):
             decay = Name("option", "weight_decay")
             numbers[decay] = group.numbers[decay]
         zeros = frozenset(name for name, value in numbers.items() if value == 0)
-        precise = group.step("float64", "float64", self.step.words["step"].dtype)
+        precise = group.step(self.step.dtypes._replace(weight="float64", gradient="float64"))
         if (replay := derive(self.step, precise, zeros)) is None:
             return self._give_up("its learner, options or dtype allow no exact catch-up")
         if self._history is None or self._history.replay != replay:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from olu.compile.catch_up import CatchUp
-from olu.compile.series import LAST_EPS
+from olu.compile.sparse.catch_up import CatchUp
+from olu.compile.sparse.series import LAST_EPS
 from olu.kernels.program import ROUND, STREAM, split_jobs
 from olu.torch import _compat
 from olu.torch.engine.batch import Batch
-from olu.torch.engine.devices import Table
-from olu.torch.engine.guards import address_of, storage_of
+from olu.torch.engine.tables.devices import Table
+from olu.torch.engine.tables.guards import address_of, storage_of
 from olu.torch.sparse.lazy import ATOMIC
 from olu.torch.sparse.rows import claim_behind, row_jobs
 

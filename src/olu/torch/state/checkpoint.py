@@ -7,21 +7,22 @@ from typing import Any, NamedTuple
 import torch
 
 from olu import learners
-from olu.compile.step import TRAINING_WEIGHT
+from olu.compile.step import TRAINING_WEIGHT, Dtypes
 from olu.step.options import OURS
 from olu.step.update import has_own_output
 from olu.torch import _compat, distributed
 from olu.torch.groups import NOTE, Group, labelled, plain
 from olu.torch.parameters import Allocator, LocalParameter, home_of
-from olu.torch.state import migration, words
+from olu.torch.state import migration, owners, words
 from olu.torch.state.adopt import adopt, step_of
 from olu.torch.state.convert import MOMENTS, take_moments
 
 VERSION = 2
 
-ARGUMENTS = "learner", "process_group"
+ARGUMENTS = "learner", "rest", "rest_lr", "process_group"
 """Keys of `defaults` that stay out of the groups, because no checkpoint can hold them."""
 
+_NOT_IN_MUON = "matrix", "split", "maximize", "decoupled_weight_decay"
 _NOT_GIVEN = "not given"
 _TORCH_KEYS = {"foreach": None, "capturable": False, "differentiable": False, "fused": None}
 
@@ -48,16 +49,40 @@ def finish(saved: dict[str, Any], groups: Sequence[Group], optimizer: Any, skipp
                 packed[name] = plain(name, value)  # such as OmegaConf's, which would not load
         entries = {index: saved["state"].get(index) for index in packed["params"]}
         packed[NOTE] = packed[NOTE] | {"skipped_steps": skipped, "eval": in_eval_mode(entries)}
-        is_torchs = type(group.learner) is learners.Adam and group.options.state == "full"
-        if is_torchs and not has_own_output(group.options, group.rule):
-            saved["param_groups"][number] = hidden = _compat.WithExtras(packed)
-            hidden.extras = (NOTE, *OURS)
+        if _is_torchs(group):
+            saved["param_groups"][number] = _hiding(
+                packed, NOTE, *OURS, *_NOT_IN_MUON * group.rule.is_matrix
+            )
+    if any(group.rule.is_matrix for group in groups):
+        shared = owners.owners(optimizer.param_groups, groups, {})
+        for index, param, stored, group in _entries(saved, groups, optimizer):
+            if param.param in shared:
+                saved["state"][index] = stored = owners.exported(
+                    param.param, stored, *shared[param.param]
+                )
+            # Only the rounding of 16-bit weights reads Muon's count.
+            if group.rule.is_matrix and _is_torchs(group) and param.weight.element_size() > 2:
+                saved["state"][index] = _hiding(stored, "step")
     if any(group.options.state == "8bit" for group in groups):
         for index, param, stored, group in _entries(saved, groups, optimizer):
+            if group.rule.is_matrix:  # it has no codes with blocks
+                continue
             step = step_of(param, stored, group)
             saved["state"][index] = state = adopt(param, stored, step, group, home_of(param))
             for name in (name for name, word in step.words.items() if word.per > 1):
                 state[name] = words.exported_blocks(param, state[name])
+
+
+def _is_torchs(group: Group) -> bool:
+    """Whether torch has an optimizer with the very same state."""
+    is_plain = group.options.state == "full" and not has_own_output(group.options, group.rule)
+    return is_plain and type(group.learner) in (learners.Adam, learners.Muon)
+
+
+def _hiding(values: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    hidden = _compat.WithExtras(values)
+    hidden.extras = keys
+    return hidden
 
 
 def for_torch(saved: dict[str, Any], groups: Sequence[Group], optimizer: Any) -> dict[str, Any]:
@@ -89,7 +114,7 @@ def refuse_rounded(state: Mapping[Any, Any], groups: Sequence[Group], optimizer:
     """Raise if torch's own loader has destroyed a part of this state."""
     for number, param, label in labelled(optimizer.param_groups):
         for name, value in state.get(param, {}).items():
-            if word := groups[number].step("float32", "float32").words.get(name):
+            if word := groups[number].step(Dtypes("float32", "float32")).words.get(name):
                 words.refuse_rounded(label, word, value)
 
 
@@ -109,14 +134,18 @@ def read(saved: Mapping[str, Any], current: Sequence[Group], optimizer: Any) -> 
     notes = [group.get(NOTE) or {} for group in packed]
 
     state, allocator = dict(saved["state"]), Allocator(len(saved["state"]))
+    shared = owners.owners(groups, parsed, {})
     indices = [index for group in packed for index in group["params"]]
     for index, (number, param, label) in zip(indices, labelled(groups), strict=True):
         if stored := state.pop(index, None):
             if notes[number].get("version") == 1:
                 stored = migration.of_state(stored, parsed[number])
-            local = LocalParameter(param, label, allocator)
-            strict = not notes[number] and "amsgrad" not in packed[number]
-            state[param] = _state(local, stored, parsed[number], strict)
+            group, strict = parsed[number], not notes[number] and "amsgrad" not in packed[number]
+            if param in shared:
+                state[param] = _owned_state(param, label, stored, group, allocator, *shared[param])
+            else:
+                local = LocalParameter(param, label, allocator, group.matrices(param, label))
+                state[param] = _state(local, stored, group, strict)
     if any(note.get("eval") for note in notes) and not in_eval_mode(state):
         raise ValueError(
             "the checkpoint was taken in eval mode, but its training weights were not loaded. "
@@ -126,14 +155,15 @@ def read(saved: Mapping[str, Any], current: Sequence[Group], optimizer: Any) -> 
 
 
 def _group(packed: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
-    packed = {k: v for k, v in packed.items() if k not in (NOTE, *OURS) or v != {}}
+    packed = {k: v for k, v in packed.items() if k not in (NOTE, *OURS, *_NOT_IN_MUON) or v != {}}
     theirs, ours = packed.get(NOTE, {}), current[NOTE]
     if theirs.get("version", 0) > VERSION:
         raise ValueError(
             f"the checkpoint has format version {theirs['version']}, and this olu reads up to "
             f"{VERSION}. Upgrade olu."
         )
-    learner = theirs.get("learner", "Adam" if "betas" in packed else "another optimizer")
+    foreign = "Adam" if "betas" in packed else "Muon" if "ns_steps" in packed else None
+    learner = theirs.get("learner", foreign or "another optimizer")
     if learner != ours["learner"]:
         raise ValueError(f"the checkpoint is of {learner}, but this learner is {ours['learner']}")
     if len(packed["params"]) != len(current["params"]):
@@ -154,7 +184,7 @@ def _state(
     param: LocalParameter, stored: Mapping[str, Any], group: Group, strict: bool
 ) -> dict[str, Any]:
     """`strict` is for an unknown optimizer's state, in which any other tensor may be a moment."""
-    step = group.step(param.dtype, param.dtype)
+    step = step_of(param, {}, group)
     tensors = {name for name, value in stored.items() if isinstance(value, torch.Tensor)}
     if (strict or "step" not in stored) and (unknown := tensors - {*step.words, *MOMENTS}):
         raise ValueError(
@@ -171,6 +201,27 @@ def _state(
     for name, value in state.items():
         if isinstance(value, torch.Tensor) and _address(value) in given:
             state[name] = param.allocator.clone(value)
+    return state
+
+
+def _owned_state(
+    param: torch.Tensor,
+    label: str,
+    stored: Mapping[str, Any],
+    group: Group,
+    allocator: Allocator,
+    ranks: Any,
+    owner: int,
+) -> dict[str, Any]:
+    """Every rank checks the whole state, so that all refuse it or none does."""
+    whole, values = owners.whole(param, label, group, allocator), owners.gathered(stored)
+    spare = values.pop(TRAINING_WEIGHT, None)
+    state = _state(whole, values, group, strict=False)
+    if ranks.rank() != owner:
+        state = owners.emptied(state, step_of(whole, {}, group).words, param)
+    if spare is not None:
+        part = distributed.local_like(spare, param).to(distributed.local(param), copy=True)
+        state[TRAINING_WEIGHT] = distributed.wrap_like(part, param, param.shape)
     return state
 
 

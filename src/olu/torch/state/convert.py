@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from olu import learners
-from olu.compile.rule import trace
+from olu.compile.rules.tracing import trace
 from olu.compile.step import Step, key
+from olu.kernels.axes import Axes, domain
 from olu.learners.ftrl import DiscountedFTRL, RatioAdam
 from olu.step import formats
 from olu.step.formats import Format
@@ -27,21 +28,30 @@ def convert(param: LocalParameter, state: dict[str, Any], step: Step, group: Gro
         state |= _from_moments(param, moments, step, group.learner)
         return
     _require(param, (), state, [key(name) for name in step.scalar_fields])
-    kinds = {field: step.rule.kinds[field] for field in step.rule.stored(replayable=True)[0]}
+    for axes in step.formats:
+        _convert_fields(param.part(axes), state, step, group, axes)
+
+
+def _convert_fields(
+    param: LocalParameter, state: dict[str, Any], step: Step, group: Group, axes: Axes
+) -> None:
+    """Those of one domain, which `param` is laid out for."""
+    rule, target = step.rule, step.formats[axes]
+    kinds = {f: rule.kinds[f] for f in rule.stored(True)[0] if domain(rule.axes[f]) == axes}
     source = formats.found_in(_fields_in(state), kinds, step.working)
     # Codes that stay keep their words, which another encoding would round again.
-    same = [code for code in step.format.codes if code in source.codes]
+    same = [code for code in target.codes if code in source.codes]
     if not words.gather_blocks(param, state, Format((), step.working, same)):
         same = [code for code in same if all(word.per == 1 for word in code.words)]
     kept = {field for code in same for field in code.fields}
-    kept |= set(source.full) & set(step.format.full)
+    kept |= set(source.full) & set(target.full)
     values = _take(param, state, source.without(kept))
     # Only uniform queries need the other fields, and they can start from scratch.
-    _require(param, state, {*values, *kept}, step.rule.per_coordinate)
-    for field in set(step.fields) - values.keys() - kept:
-        start = group.learners.start(group.stored_form)[field]
+    _require(param, state, {*values, *kept}, kinds.keys() & rule.per_coordinate)
+    for field in target.fields - values.keys() - kept:
+        start = group.start.fields[field]
         values[field] = param.new(getattr(torch, step.working)).fill_(start)
-    state |= words.encode(param, values, step.format.without(kept))
+    state |= words.encode(param, values, target.without(kept))
 
 
 def _changes_form(state: Collection[str], step: Step) -> bool:
@@ -103,6 +113,6 @@ def _take(param: LocalParameter, state: dict[str, Any], format: Format) -> dict[
 def _require(
     param: LocalParameter, others: Collection, found: Collection, needed: Collection[str]
 ) -> None:
-    if missing := [name for name in needed if name not in found]:
+    if missing := sorted(name for name in needed if name not in found):
         has = sorted(map(str, [*others, *found]))
         raise ValueError(f"the state of {param.label} has {has}, but needs {missing}")

@@ -75,7 +75,7 @@ def _room(about: Any, param: Any) -> Any:
     room = torch.empty(about.size, dtype=about.properties.dtype)
     if not distributed.is_sharded(param) or room.shape[:1] != param.shape[:1]:
         return room
-    return distributed.wrap_like(distributed.local_like(room, param), param, room.shape)
+    return distributed.cut_like(room, param) if room.ndim else room
 
 
 def _nested(values: dict[str, Any], prefixes: list[str]) -> dict[str, Any]:

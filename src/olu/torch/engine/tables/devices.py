@@ -24,9 +24,9 @@ def backend_for(device: torch.device) -> str:
 class Table:
     """Numbers that kernels read or write: `host` is for filling in, and `data` is what they see."""
 
-    def __init__(self, values: Any, device: "Device", dtype: type = np.int64) -> None:
+    def __init__(self, values: Any, device: "Device", dtype: type = int) -> None:
         self.host: np.ndarray = np.array(values, dtype)
-        self._device = device
+        self.device = device
         self._mirror = torch.from_numpy(self.host)
         self._remote = device.home.type != "cpu"
         self.tensor = self._mirror
@@ -70,7 +70,7 @@ class Table:
     def column(self, positions: Any) -> "Column":
         """The given elements of `data`, as an array of each tensor."""
         addresses = self.tensor.data_ptr() + np.asarray(positions, np.int64) * self.host.itemsize
-        return Column(addresses, self._device, owner=self)
+        return Column(addresses, self.device, owner=self)
 
 
 class Column:
@@ -79,6 +79,28 @@ class Column:
     def __init__(self, addresses: Any, device: "Device", owner: Table | None = None) -> None:
         self.table, self.owner = Table(addresses, device), owner
         self.tensors: Any = ()  # during a launch, for the eager back end
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, count: int, device: "Device") -> "Column":
+        """One tensor, as the array of each of so many."""
+        column = cls(np.full(count, tensor.data_ptr()), device)
+        column.tensors = [tensor] * count
+        return column
+
+    def picked(self, places: Any, offsets: Any = 0, itemsize: int = 0) -> "Column":
+        """The arrays at these places, each from an offset on."""
+        addresses = self.table.host[places] + np.multiply(offsets, itemsize)
+        column = Column(addresses, self.table.device, self.owner)
+        column.tensors = _Picked(self, places, np.broadcast_to(offsets, len(places)))
+        return column
+
+
+class _Picked:
+    def __init__(self, column: Column, places: Any, offsets: Any) -> None:
+        self._column, self._places, self._offsets = column, places, offsets
+
+    def __getitem__(self, at: int) -> torch.Tensor:
+        return self._column.tensors[self._places[at]].view(-1)[self._offsets[at] :]
 
 
 class Device:

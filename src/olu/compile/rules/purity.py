@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from olu.kernels.graph import TraceError
+from olu.kernels.axes import TraceError
 from olu.learners import Learner
 
 _RETRIES = 8  # a draw that only picks a branch may well give the same trace twice

@@ -13,10 +13,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from olu import ops
-from olu.compile import series
-from olu.compile.linearity import is_linear
 from olu.compile.names import GRADIENT, WEIGHT, Name
-from olu.compile.schedule import hoist
+from olu.compile.schedule.hoisting import hoist
+from olu.compile.sparse import series
+from olu.compile.sparse.linearity import is_linear
 from olu.compile.step import Step, Traced, is_taken
 from olu.kernels.graph import Node, is_constant, lift
 from olu.kernels.program import Array, Program, assemble, scalar
@@ -87,8 +87,10 @@ def derive(step: Step, precise: Step, zeros: frozenset[Name]) -> CatchUp | None:
 
     `zeros` names the inputs that are 0 now. As literals, they may simplify the rule.
     """
-    if step.dtype != step.working or step.options.state != "full":
+    if step.dtypes.weight != step.working or step.format.codes:
         return None  # each step rounds at random, so none can be left out
+    if not step.rule.is_local:
+        return None  # every step needs every row
     idle = _IdleStep(step, precise, zeros)
     if len(idle.arrays) > _MOST_ARRAYS or (silent := idle.silent()) is None:
         return None

@@ -1,5 +1,6 @@
 """Average a module's floating-point buffers, such as batch norm's statistics, with its weights."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,9 +19,10 @@ class Buffers:
     Checkpoints have no other place that `torch.distributed.checkpoint` keeps.
     """
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, models: Iterable[torch.nn.Module]) -> None:
+        parts = dict.fromkeys(part for model in models for part in model.modules())
         # By their tables and names, since `Module.to` replaces the tensors.
-        self.places = [place for part in module.modules() for place in _compat.saved_buffers(part)]
+        self.places = [place for part in parts for place in _compat.saved_buffers(part)]
 
     def average(self, optimizer: Optimizer, is_taken: Any) -> None:
         entry, decay = self._entry(optimizer)

@@ -1,0 +1,1 @@
+"""From the graphs of a step to its kernels and products, in order."""

@@ -1,0 +1,1 @@
+"""Many steps with a zero gradient, as one."""

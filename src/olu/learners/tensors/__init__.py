@@ -1,0 +1,1 @@
+"""Rules that see the weights, or sums over a tensor."""

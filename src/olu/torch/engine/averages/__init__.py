@@ -1,0 +1,1 @@
+"""The weights and buffers to evaluate."""
