@@ -17,12 +17,15 @@ _LAZY = {
     "streams": "olu.analysis.streams",
     "optax": "olu.optax",
     "torch": "olu.torch",
+    "tuning": "olu.tuning",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "analyze":
         return importlib.import_module("olu.report.gradients").analyze
+    if name == "compare":
+        return importlib.import_module("olu.report.comparison").compare
     if name not in _LAZY:
         raise AttributeError(f"module 'olu' has no attribute {name!r}")
     return importlib.import_module(_LAZY[name])

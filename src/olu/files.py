@@ -19,3 +19,13 @@ def write_atomically(path: str | os.PathLike, content: str | bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def prepare_folder(folder: Path) -> None:
+    """Find out now, and not after the training, that the results cannot be saved."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(f"cannot make the folder {folder}: {error.strerror}") from None
+    if not os.access(folder, os.W_OK):
+        raise ValueError(f"cannot write in the folder {folder}")

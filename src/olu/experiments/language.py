@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 
 from olu.experiments.corpus import Corpus
 from olu.experiments.transformer import Size, Transformer
+from olu.tuning.training import Task, warm_then_decay
 
-__all__ = ["Corpus", "Run", "Size", "Step", "train", "warm_then_decay"]
+__all__ = ["Corpus", "Run", "Size", "Step", "task", "train", "warm_then_decay"]
 
 VALIDATION_WINDOWS = 512
 
@@ -43,10 +44,16 @@ class Run:
     model: nn.Module
 
 
-def warm_then_decay(step: int, steps: int) -> float:
-    """The factor on `lr`: up for the first tenth of the steps, then down to zero, in lines."""
-    warm = max(1, steps // 10)
-    return min((step + 1) / warm, (steps - step) / (steps - warm + 1))
+def task(corpus: Corpus | None = None, size: Size = Size()) -> Task:  # noqa: B008
+    """What `train` trains, for `olu.compare`. Its batches come from torch's global generator."""
+    corpus = corpus or Corpus.read()
+    windows = torch.from_numpy(corpus.training).unfold(0, size.context + 1, 1)
+    held_out = _spread_windows(corpus.validation, size.context)
+    return Task(
+        lambda: Transformer(len(corpus.alphabet), size),
+        lambda model, step: model(windows[torch.randint(len(windows), (size.batch,))].long()),
+        lambda model: _mean_loss(model, held_out),
+    )
 
 
 def train(
@@ -130,9 +137,13 @@ def _spread_windows(text: np.ndarray, context: int) -> Tensor:
 def _evaluate(model: nn.Module, optimizer: Optimizer, windows: Tensor) -> float:
     """The loss at the optimizer's output, which may be an average and not the training weights."""
     getattr(optimizer, "eval", lambda: None)()
-    total = sum(model(part).item() * len(part) for part in windows.split(32))
+    loss = _mean_loss(model, windows)
     getattr(optimizer, "train", lambda: None)()
-    return total / len(windows)
+    return loss
+
+
+def _mean_loss(model: nn.Module, windows: Tensor) -> float:
+    return sum(model(part).item() * len(part) for part in windows.split(32)) / len(windows)
 
 
 def _clock(device: torch.device) -> float:

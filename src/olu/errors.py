@@ -1,0 +1,10 @@
+"""Word an error that a user's code raised."""
+
+
+def one_line(error: BaseException) -> str:
+    """Its type and its message, cut to fit a table's note or a terminal.
+
+    >>> one_line(KeyError("lr"))
+    "KeyError: 'lr'"
+    """
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]

@@ -1,0 +1,1 @@
+"""What is compared: an optimizer, its settings, and their ranges."""

@@ -1,0 +1,1 @@
+"""Keep finished runs, share them between processes, and tell whose they are."""
