@@ -43,6 +43,31 @@ def test_the_table_the_bar_and_the_plot(command, tmp_path):
     assert imread(tmp_path / "a/b/loss.png").std() > 0
 
 
+@pytest.mark.parametrize(
+    ("line", "pairs"),
+    [
+        ("--optimizer sgd --optimizer lion --lr 0.5 --lr 0", [("sgd", 0.5), ("lion", 0)]),
+        ("--optimizer sgd --lr 0.5 --lr 0", [("sgd", 0.5), ("sgd", 0)]),
+        ("--optimizer sgd --lr 0.5 --optimizer SGD --lr 0", [("sgd", 0.5), ("sgd", 0)]),
+    ],
+)
+def test_rates_pair_with_optimizers(command, line, pairs):
+    moved, still = rows = json.loads(command(f"text.txt --steps 2 --json {line}")[1])
+    assert [(row["optimizer"], row["lr"]) for row in rows] == pairs
+    assert moved["loss"] != still["loss"] == still["curve"][0][1]
+
+
+def test_a_users_learner_trains_and_each_run_has_its_own_log(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "rules.py").write_text("import olu\nclass Mine(olu.Signum): pass\nnumber = 3")
+    line = "text.txt --steps 2 --optimizer rules.py:Mine --optimizer signum --lr 0.001 --json"
+    mine, signum = json.loads(command(line)[1])
+    assert mine["optimizer"] == "rules.py:Mine" and mine["curve"] == signum["curve"]
+    command("text.txt --steps 2 --optimizer rules.py:Mine --lr 0.1 --lr 0.2 --monitor --json")
+    assert len(list(tmp_path.glob("out/monitor-rules.py-Mine-lr=0.[12].*"))) == 4
+    assert "not an olu.Learner" in command("--optimizer rules.py:number")[2]
+
+
 def test_compact_state_is_half_the_size(command):
     line = "text.txt --steps 1 --optimizer torch-adamw --optimizer adamw --state compact --json"
     theirs, ours = json.loads(command(line)[1])
@@ -71,6 +96,13 @@ def test_a_run_that_diverges_does_not_flatten_the_plot():
         ("--device abacus", "not a device"),
         ("--device cuda:99", "no device cuda:99"),
         ("--out text.txt", "cannot make the folder text.txt"),
+        ("--lr 0.1 --lr 0.2", "2 values of --lr do not pair with 0 of --optimizer"),
+        ("--optimizer sgd --optimizer lion --lr 1 --lr 2 --lr 3", "do not pair"),
+        ("--steps 1 --steps 2", "--steps takes one value"),
+        ("--seed 1 --seed=2", "--seed takes one value"),
+        ("--state full --state compact", "--state takes one value"),
+        ("--optimizer torch-adamw --state compact", "torch-adamw is not one"),
+        ("--optimizer rules.py:Mine", "cannot read rules.py"),
     ],
 )
 def test_bad_input_gets_one_line_and_changes_nothing(command, tmp_path, line, message):

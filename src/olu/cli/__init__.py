@@ -3,6 +3,8 @@
 import typer
 
 from olu.cli.analyze import analyze
+from olu.cli.compare import compare
+from olu.cli.options import Command
 from olu.cli.paper import paper
 from olu.cli.train import train
 
@@ -13,9 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     callback=lambda: None,  # keeps the subcommand's name required
 )
-app.command()(train)
-app.command()(paper)
-app.command()(analyze)
+for command in (train, compare, paper, analyze):
+    app.command(cls=Command)(command)
 
 
 def main() -> None:

@@ -2,18 +2,21 @@
 
 import json
 import math
-import os
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 from rich import box
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from olu.experiments import optimizers
 from olu.experiments.corpus import Corpus
+from olu.files import prepare_folder
 
 PLOT = "loss.png"
 
@@ -26,12 +29,18 @@ def train(
     optimizer: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"Repeat it to compare several: {', '.join(optimizers.NAMES)}.",
+            help=f"Repeat it to compare several: {', '.join(optimizers.NAMES)}, "
+            "or a learner of your own as my_rules.py:Mine.",
             show_default=", ".join(optimizers.DEFAULT_NAMES),
         ),
     ] = None,
     lr: Annotated[
-        float | None, typer.Option(help="Peak learning rate.", show_default="each optimizer's own")
+        list[float] | None,
+        typer.Option(
+            help="Peak learning rate: one for all, one for each --optimizer in order, or several "
+            "for a single --optimizer.",
+            show_default="each optimizer's own",
+        ),
     ] = None,
     steps: Annotated[int, typer.Option(min=1, help="Steps for each optimizer.")] = 1000,
     seed: Annotated[
@@ -54,9 +63,10 @@ def train(
     ] = False,
 ) -> None:
     """Train a small character-level transformer with each optimizer, and compare them."""
-    names = map(optimizers.canonical, optimizer or optimizers.DEFAULT_NAMES)
-    rates = {name: optimizers.default_lr(name) if lr is None else lr for name in names}
-    factories = {name: optimizers.factory(name, rate, state) for name, rate in rates.items()}
+    pairs = _paired(optimizer or [], lr or [])
+    if state != "full" and {name for name, _ in pairs.values()} == {"torch-adamw"}:
+        raise ValueError(f"--state {state} is for olu's optimizers, and torch-adamw is not one")
+    factories = {label: optimizers.factory(*pair, state) for label, pair in pairs.items()}
     corpus = Corpus.read(file)
 
     from olu.experiments import language
@@ -67,10 +77,10 @@ def train(
     runs, logs = {}, {}
     with launched(device) as (place, rank):
         if rank == 0:
-            _prepare(out)
+            prepare_folder(out)
         with _progress(hidden=as_json or rank != 0) as progress:
             for name, make in factories.items():
-                task = progress.add_task(name, total=steps, loss=math.nan)
+                task = progress.add_task(escape(name), total=steps, loss=math.nan)
                 watched = Watched(make, steps) if monitor and rank == 0 else None
                 make = watched.make_optimizer if watched else make
 
@@ -88,8 +98,8 @@ def train(
         return
     results = [
         {
-            "optimizer": name,
-            "lr": rates[name],
+            "optimizer": pairs[name][0],
+            "lr": pairs[name][1],
             "loss": _finite(run.loss),
             "step_ms": run.step_ms,
             "optimizer_ms": run.optimizer_ms,
@@ -106,27 +116,32 @@ def train(
     if not as_json:
         typer.echo(f"Loss curves: {out / PLOT}")
     for name, log in logs.items():
-        _report(log, out / f"monitor-{name}", quiet=as_json)
+        _report(log, out / ("monitor-" + re.sub(r"[^\w.=+-]", "-", name)), quiet=as_json)
+
+
+def _paired(names: list[str], rates: list[float]) -> dict[str, tuple[str, float]]:
+    """Each run's optimizer and rate, by a label that tells it from the others."""
+    if len(rates) > 1 and len(names) not in (1, len(rates)):
+        raise ValueError(
+            f"{len(rates)} values of --lr do not pair with {len(names)} of --optimizer: give one "
+            "rate for all, or one for each"
+        )
+    names = [optimizers.canonical(name) for name in names or optimizers.DEFAULT_NAMES]
+    rates = rates or [optimizers.default_lr(name) for name in names]
+    count = max(len(names), len(rates))
+    pairs = dict.fromkeys((names[i % len(names)], rates[i % len(rates)]) for i in range(count))
+    runs = Counter(name for name, _ in pairs)
+    return {name if runs[name] == 1 else f"{name} lr={rate}": (name, rate) for name, rate in pairs}
 
 
 def _report(log: Any, stem: Path, quiet: bool) -> None:
     from olu.report.training import TrainingReport
 
-    report, archive, page = TrainingReport(log), stem.with_suffix(".npz"), stem.with_suffix(".html")
+    report, archive, page = TrainingReport(log), Path(f"{stem}.npz"), Path(f"{stem}.html")
     log.save(archive)
     report.save(page)
     if not quiet:
         typer.echo(f"\n{report}\n\nPage: {page}\nLog: {archive}")
-
-
-def _prepare(folder: Path) -> None:
-    """Find out now, and not after the training, that the plot cannot be saved."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ValueError(f"cannot make the folder {folder}: {error.strerror}") from None
-    if not os.access(folder, os.W_OK):
-        raise ValueError(f"cannot write in the folder {folder}")
 
 
 def _progress(hidden: bool) -> Progress:
@@ -153,7 +168,7 @@ def _table(results: list[dict[str, Any]]) -> Table:
     table.add_column("state,\nbytes", justify="right")
     for row in results:
         table.add_row(
-            row["optimizer"],
+            escape(row["optimizer"]),
             f"{row['lr']:g}",
             "diverged" if row["loss"] is None else f"{row['loss']:#.5g}",
             f"{row['step_ms']:.2f}",

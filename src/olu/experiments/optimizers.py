@@ -1,11 +1,13 @@
-"""The optimizers that `olu train` knows by name."""
+"""The optimizers that the commands know by name, and those in a user's file."""
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import olu
 from olu import learners
+from olu.errors import one_line
+from olu.experiments import user_files
 
 if TYPE_CHECKING:
     from torch import nn
@@ -38,29 +40,60 @@ LEARNERS = {
 }
 NAMES = ("torch-adamw", "adamw", *LEARNERS)
 DEFAULT_NAMES = ("torch-adamw", "adamw", "beta-ftrl")
+UNTUNED_LR = 0.001  # for a user's learner
 
 
 def canonical(name: str) -> str:
-    """The name in `NAMES`, whatever its case and hyphens.
+    """The name in `NAMES`, whatever its case and hyphens. `my_rules.py:Mine` stays as it is.
 
     >>> canonical("AdaGrad"), canonical("beta_ftrl")
     ('ada-grad', 'beta-ftrl')
     """
+    if user_files.is_reference(name):
+        return name
     for known in NAMES:
         if known.replace("-", "") == name.lower().replace("-", "").replace("_", ""):
             return known
-    raise ValueError(f"unknown optimizer {name!r}: choose from {', '.join(NAMES)}")
+    raise ValueError(f"unknown optimizer {name!r}: choose from {', '.join(NAMES)}, or FILE.py:NAME")
+
+
+def choice(name: str) -> Choice:
+    """The learner of a named optimizer, and its learning rate."""
+    if not user_files.is_reference(name):
+        return LEARNERS["adam" if name.endswith("adamw") else name]
+    _, found = user_files.find(name)
+    try:
+        is_class = isinstance(found, type) and issubclass(found, learners.Learner)
+        if not isinstance(learner := found() if is_class else found, learners.Learner):
+            raise TypeError("it is not an olu.Learner")
+        import torch
+
+        olu.torch.OLU([torch.zeros(2, 2)], learner, UNTUNED_LR)  # a faulty rule fails here
+    except Exception as error:
+        raise ValueError(f"cannot use {name}: {one_line(error)}") from None
+    return Choice(learner, UNTUNED_LR)
+
+
+def to_compare(text: str) -> tuple[str, Any]:
+    """A named optimizer's short name, and what `olu.compare` takes for it."""
+    import torch
+
+    if user_files.is_reference(name := canonical(text)):
+        return user_files.find(name)
+    classes = {"torch-adamw": torch.optim.AdamW, "adamw": olu.torch.AdamW}
+    return name, classes.get(name) or LEARNERS[name].learner
 
 
 def default_lr(name: str) -> float:
     """The learning rate of a named optimizer."""
-    return LEARNERS["adam" if name.endswith("adamw") else name].lr
+    return choice(name).lr
 
 
 def factory(name: str, lr: float, state: str = "full") -> "Callable[[nn.Module], Optimizer]":
     """What builds a named optimizer for a model. None decays weights, so that they compare."""
     if not 0 <= lr < math.inf:
         raise ValueError(f"the learning rate must be finite and at least 0, not {lr}")
+    learner = choice(name).learner
 
     def make(model: "nn.Module") -> "Optimizer":
         import torch
@@ -70,6 +103,6 @@ def factory(name: str, lr: float, state: str = "full") -> "Callable[[nn.Module],
             return torch.optim.AdamW(params, lr, weight_decay=0.0)
         if name == "adamw":
             return olu.torch.AdamW(params, lr, weight_decay=0.0, state=state)
-        return olu.torch.OLU(params, LEARNERS[name].learner, lr, state=state)
+        return olu.torch.OLU(params, learner, lr, state=state)
 
     return make
