@@ -1,8 +1,10 @@
 import os
+import sys
 
 import pytest
 import torch
 
+from olu import cli
 from olu.torch import devices
 
 GPU = torch.cuda.is_available()
@@ -20,3 +22,18 @@ def device(request, monkeypatch):
     backend = {"numba": "cpu", "triton": "cuda", "eager": "eager"}[request.param]
     monkeypatch.setattr(devices, "backend_for", lambda device: backend)
     return torch.device("cpu")
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch, capsys):
+    """Runs `olu SUBCOMMAND LINE` in an empty folder, for its exit status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # a user's file adds its folder
+
+    def run(subcommand, line):
+        monkeypatch.setattr(sys, "argv", ["olu", subcommand, *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -1,5 +1,7 @@
 """Word an error that a user's code raised."""
 
+import textwrap
+
 
 def one_line(error: BaseException) -> str:
     """Its type and its message, cut to fit a table's note or a terminal.
@@ -7,4 +9,4 @@ def one_line(error: BaseException) -> str:
     >>> one_line(KeyError("lr"))
     "KeyError: 'lr'"
     """
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 600, placeholder=" ...")

@@ -7,23 +7,14 @@ import pytest
 from matplotlib.image import imread
 
 import olu
-from olu import cli
 from olu.experiments import optimizers
 from olu.report.curves import plot_curves
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def command(tmp_path, shell):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 40)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["olu", "train", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return lambda line: shell("train", line)
 
 
 def test_json_is_all_that_is_printed_and_adamw_is_torchs(command):
@@ -57,8 +48,7 @@ def test_rates_pair_with_optimizers(command, line, pairs):
     assert moved["loss"] != still["loss"] == still["curve"][0][1]
 
 
-def test_a_users_learner_trains_and_each_run_has_its_own_log(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def test_a_users_learner_trains_and_each_run_has_its_own_log(command, tmp_path):
     (tmp_path / "rules.py").write_text("import olu\nclass Mine(olu.Signum): pass\nnumber = 3")
     line = "text.txt --steps 2 --optimizer rules.py:Mine --optimizer signum --lr 0.001 --json"
     mine, signum = json.loads(command(line)[1])

@@ -1,11 +1,8 @@
 """`olu compare`, and its page."""
 
 import json
-import sys
 
 import pytest
-
-from olu import cli
 
 TASK = """
 import torch
@@ -29,19 +26,10 @@ class Mine(olu.Signum):
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def command(tmp_path, shell):
     (tmp_path / "task.py").write_text(TASK)
     (tmp_path / "rules.py").write_text(RULES)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["olu", "compare", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return lambda line: shell("compare", line)
 
 
 def test_a_task_file_gives_a_table_json_and_a_page(command, tmp_path, open_page):

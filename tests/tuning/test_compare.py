@@ -180,6 +180,13 @@ def test_a_finished_folder_trains_nothing_and_more_trials_add_to_it(whole, tmp_p
     assert longer[:7] == whole[0].rows["SGD"].trials and len(longer) == 8
 
 
+def test_seconds_are_measured_again_on_another_machine(whole, tmp_path, monkeypatch):
+    (tmp_path / "runs.jsonl").write_bytes((whole[1] / "runs.jsonl").read_bytes())
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 99)
+    moved = compare(folder=tmp_path)
+    assert untimed(moved) == untimed(whole[0]) and "99 threads" in moved.machine
+
+
 @pytest.mark.parametrize(
     ("change", "options", "reason"),
     [

@@ -17,6 +17,7 @@ from olu import tuning
 from olu.files import write_atomically
 from olu.report.page import Badge, Note, Page, Section, Table, show
 from olu.report.progress import progress_line
+from olu.tuning import plan
 
 PAGE, JSON = "index.html", "result.json"
 _TITLE = "Optimizers, tuned alike"
@@ -70,7 +71,7 @@ def compare(
     task = tuning.Task(make_model, training_loss, validation_loss)
     counts = {"steps": steps, "trials": trials, "seeds": seeds}
     with progress_line(hidden=not progress) as tell:
-        found = tuning.compare(
+        found = plan.compare(
             task, optimizers, **counts, longest=longest, folder=folder, storage=storage, tell=tell
         )
     report = Report(**vars(found))

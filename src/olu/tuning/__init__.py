@@ -2,7 +2,7 @@
 
 from olu.tuning.contenders.contender import Contender
 from olu.tuning.contenders.ranges import Range
-from olu.tuning.plan import compare, tune
+from olu.tuning.plan import tune
 from olu.tuning.result import Comparison, Row
 from olu.tuning.training import Task, warm_then_decay, warm_then_hold
 
@@ -12,7 +12,6 @@ __all__ = [
     "Range",
     "Row",
     "Task",
-    "compare",
     "tune",
     "warm_then_decay",
     "warm_then_hold",

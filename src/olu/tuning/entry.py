@@ -126,13 +126,16 @@ class Entry:
         grid = lengths.grid(self.steps, limit)
         noise = math.hypot(spread(ours.losses), spread(yardstick.losses))
 
+        seen = [ours.loss]
+
         def on_one_seed(steps: int) -> float:
-            return self._loss(ours.values, steps, seeds[:1]) - ours.losses[0] + ours.loss
+            seen.append(self._loss(ours.values, steps, seeds[:1]) - ours.losses[0] + ours.loss)
+            return seen[-1]
 
         jump = 1.6 if abs(ours.loss - target) > noise else 1.26
         first = self.steps / jump if ours.loss <= target else self.steps * jump
         rough = lengths.crossing(on_one_seed, known, target, grid, first, rough=True)
-        if not rough and (limit == self.steps or not on_one_seed(limit) <= target + noise):
+        if not rough and (limit == self.steps or not min(seen) <= target + noise):
             return Reached(ours.values)
         near = min(grid, key=lambda n: abs(math.log(n / (rough.steps if rough else limit))))
         values = self._retuned(ours.values, near)

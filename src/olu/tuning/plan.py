@@ -56,12 +56,12 @@ def compare(
     optimizers: Mapping[str, Any],
     *,
     steps: int,
-    trials: int = 24,
-    seeds: int = 3,
-    longest: float = 3.0,
-    folder: str | os.PathLike | None = None,
-    storage: Any = None,
-    tell: Tell = lambda label, error: None,
+    trials: int,
+    seeds: int,
+    longest: float,
+    folder: str | os.PathLike | None,
+    storage: Any,
+    tell: Tell,
 ) -> Comparison:
     """The figures of `olu.compare`, with no table or page. `tell` hears of each run and error."""
     _require_counts(steps=steps, trials=trials, seeds=seeds)
@@ -117,7 +117,8 @@ def _race(found: list[tuple[Entry, _Found]]) -> dict[str, Any]:
     ]
     starts = {e.name: functools.partial(e.start, values, 1, steps) for e, values, steps in field}
     shortest = min(steps for _, _, steps in field)
-    key = f"race {sorted((e.key, sorted(values.items()), steps) for e, values, steps in field)}"
+    runners = sorted((e.key, sorted(values.items()), steps) for e, values, steps in field)
+    key = f"race {identity.of_clock(runs.machine())} {runners}"
     job = Job(key, "Timing all, in turns", lambda _, check: runs.race(starts, shortest, check))
     return results(found[0][0].log, [job])[0]
 

@@ -14,6 +14,9 @@ from olu.tuning.training import Training, marks
 
 POINTS = 10  # of a curve
 UNTIMED_STEPS = 3
+MOST_LAPS, ENOUGH = 6, 2.0  # a race is run again until it has timed these seconds of each run
+
+Starts = Mapping[str, Callable[[], Training]]
 
 
 def finish(
@@ -44,46 +47,54 @@ def finish(
     return Run(values, "complete", curve[-1][1], curve)
 
 
-def race(
-    starts: Mapping[str, Callable[[], Training]], shortest: int, check: Callable[[], None]
-) -> dict[str, Any]:
+def race(starts: Starts, shortest: int, check: Callable[[], None]) -> dict[str, Any]:
     """Each run's curve of step, seconds and validation loss, timed so that noise hits all alike.
 
-    The runs advance in turns, by equal shares of their lengths. The race is run twice, and each
-    turn counts at the quicker of its two times, which leaves out what is compiled once. A run's
-    first steps, where it allocates and traces, count at the pace of the rest.
+    The runs advance in turns, by equal shares of their lengths. The race is run twice, or a few
+    more times if it is short, and each turn counts at its quickest. That leaves out what is
+    compiled once. A run's first steps, where it allocates and traces, count at the others' pace.
     """
-    turns = POINTS * min(max(shortest // 50, 1), 10)
-    seconds = {name: np.full(turns, math.inf) for name in starts}
-    curves: dict[str, list] = {}
+    turns = POINTS * min(max(shortest // 40, 1), 10)
+    laps: list[np.ndarray] = []
+    curves: dict[str, list] = {name: [] for name in starts}
     try:
-        for lap in range(2):
-            runs = {name: start() for name, start in starts.items()}
-            untimed = {name: min(UNTIMED_STEPS, run.steps - 1) for name, run in runs.items()}
-            losses: dict[str, list[float]] = {name: [] for name in runs}
-            for name, run in runs.items():
-                run.advance(untimed[name])
-            for turn in range(turns):
-                for name, run in list(runs.items())[:: 1 if (turn + lap) % 2 else -1]:
-                    taken = run.advance(marks(run.steps, turns)[turn])
-                    seconds[name][turn] = min(seconds[name][turn], taken)
-                    if lap == 0 and (turn + 1) % (turns // POINTS) == 0:
-                        losses[name].append(run.validate())
-                check()
-            lengths = {name: run.steps for name, run in runs.items()}
-            curves = curves or losses
-            del runs, run
+        while len(laps) < 2 or (len(laps) < MOST_LAPS and np.sum(laps) < ENOUGH * len(starts)):
+            laps.append(_lap(starts, turns, None if laps else curves, check))
     except Exception as error:
         return {"error": one_line(error)}
-    timed = {}
-    for name, steps in lengths.items():
-        pace = seconds[name].sum() / (steps - untimed[name])
-        clock = pace * untimed[name] + seconds[name].cumsum().reshape(POINTS, -1)[:, -1]
-        ends = np.maximum(marks(steps, POINTS), untimed[name])
-        timed[name] = np.column_stack([ends, clock, curves[name]]).tolist()
-    return {"curves": timed, "machine": _machine()}
+    clocks = np.min(laps, axis=0).cumsum(axis=1)[:, turns // POINTS - 1 :: turns // POINTS]
+    for curve, clock in zip(curves.values(), clocks, strict=True):
+        untimed = _untimed(steps := curve[-1][0])
+        for point, seconds in zip(
+            curve, clock + clock[-1] * untimed / (steps - untimed), strict=True
+        ):
+            point.insert(1, float(seconds))
+    return {"curves": curves, "machine": machine()}
 
 
-def _machine() -> str:
+def _lap(
+    starts: Starts, turns: int, curves: dict[str, list] | None, check: Callable[[], None]
+) -> np.ndarray:
+    """The seconds of each run's turns. Step and validation loss are added to any `curves`."""
+    runs = [(row, name, start()) for row, (name, start) in enumerate(starts.items())]
+    seconds = np.zeros((len(runs), turns))
+    for _, _, run in runs:
+        run.advance(_untimed(run.steps))
+    for turn in range(turns):
+        runs.reverse()
+        for row, name, run in runs:
+            seconds[row, turn] = run.advance(marks(run.steps, turns)[turn])
+            if curves and (turn + 1) % (turns // POINTS) == 0:
+                curves[name].append([run.done, run.validate()])
+        check()
+    return seconds
+
+
+def _untimed(steps: int) -> int:
+    return min(UNTIMED_STEPS, steps - 1)
+
+
+def machine() -> str:
+    """What the seconds depend on, in words."""
     threads = torch.get_num_threads()
     return f"{platform.machine()}, {threads} thread{'s' * (threads > 1)}, torch {torch.__version__}"

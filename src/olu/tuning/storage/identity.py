@@ -10,7 +10,9 @@ import inspect
 import itertools
 import math
 import numbers
+import platform
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -91,6 +93,13 @@ def key_of(log: Log, task: Task, name: str, contender: Contender, steps: int) ->
         if not repeats or _alike(stored, moves, TOLERANCE):
             break
     return f"{stem} {version}"
+
+
+@functools.cache
+def of_clock(machine: str) -> str:
+    """Seconds, unlike losses, hold only on this host and for this very source of the library."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return _digest([machine, platform.node(), [file.read_bytes() for file in files]])
 
 
 def _rehearse(task: Task, contender: Contender, steps: int) -> tuple[list, list[float]]:
