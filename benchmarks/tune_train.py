@@ -1,44 +1,30 @@
-"""Find the learning rates of `olu train`: halve or double each until neither lowers the loss.
+"""Check the learning rates of `olu train`, by the search of `olu.compare` over the rate alone.
 
-It tunes on seed 1, so that the command's default seed, 0, is a fresh trial.
+The search draws other batches than `olu train` does. So the last two columns, which are that
+command's losses on seed 1 at the rate found and at the one in its table, are fresh trials.
 """
 
 import argparse
-import dataclasses
-import functools
-import math
 
-import olu
-from olu.experiments import optimizers
-from olu.experiments.language import Corpus, train
+from olu import tuning
+from olu.experiments import language, optimizers
 
 
-def tune(learner, lr, steps):
-    """The best learning rate found, and the validation loss at each one tried."""
-    corpus, losses = Corpus.read(), {}
-
-    def loss(lr):
-        if lr not in losses:
-            make = functools.partial(olu.torch.OLU, learner=learner, lr=lr)
-            run = train(lambda m: make(m.parameters()), corpus, steps=steps, seed=1, evaluations=1)
-            losses[lr] = run.loss if math.isfinite(run.loss) else math.inf
-        return losses[lr]
-
-    for factor in (2, 0.5):
-        while loss(lr * factor) < loss(lr) or (factor < 1 and loss(lr) == math.inf):
-            lr *= factor
-    return lr, losses
+def loss(name, lr, steps):
+    return language.train(optimizers.factory(name, lr), steps=steps, seed=1, evaluations=1).loss
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=optimizers.LEARNERS)
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--beta", type=float, action="append", help="try these values of `beta`")
+    parser.add_argument("--trials", type=int, default=10)
     options = parser.parse_args()
+    print("| Optimizer | Found | In the table | Loss, found | Loss, table |\n|---|---|---|---|---|")
     for name in options.names:
-        learner, lr = optimizers.LEARNERS[name]
-        for one in [dataclasses.replace(learner, beta=b) for b in options.beta or ()] or [learner]:
-            best, losses = tune(one, lr, options.steps)
-            tried = ", ".join(f"{lr:g}: {loss:.3f}" for lr, loss in sorted(losses.items()))
-            print(f"{one}: lr {best:g} ({tried})", flush=True)
+        learner, listed = optimizers.choice(name)
+        contender = tuning.Contender(learner, tune=False, lr=tuning.Range(1e-6, 1e3))
+        found = tuning.tune(language.task(), contender, steps=options.steps, trials=options.trials)
+        rates = found["lr"], listed
+        losses = [f"{loss(name, lr, options.steps):.3f}" for lr in rates]
+        print(f"| {' | '.join(map(str, [name, *rates, *losses]))} |", flush=True)

@@ -15,26 +15,26 @@ if TYPE_CHECKING:
 
 
 class Choice(NamedTuple):
-    """A learner, and its best learning rate on the default text."""
+    """A learner, and a learning rate near its best on the default text."""
 
     learner: learners.Learner
     lr: float
 
 
-# `benchmarks/tune_train.py` finds the rates. With an eps, rarely seen characters come to rest.
+# `benchmarks/tune_train.py` checks the rates. With an eps, rarely seen characters come to rest.
 LEARNERS = {
     "adam": Choice(learners.Adam(), 0.002),
     "beta-ftrl": Choice(learners.BetaFTRL(beta=0.8, eps=1e-8), 0.001),
     "scale-free-ftrl": Choice(learners.ScaleFreeFTRL(), 0.00025),
     "ada-grad": Choice(learners.AdaGrad(eps=1e-8), 0.032),
     "sgd": Choice(learners.SGD(), 0.5),
-    "ogd": Choice(learners.OGD(beta=0.9), 0.25),
+    "ogd": Choice(learners.OGD(beta=0.9), 0.09),
     "rms-prop": Choice(learners.RMSProp(), 0.002),
     "ada-delta": Choice(learners.AdaDelta(), 2.0),
     "signum": Choice(learners.Signum(), 0.001),
     "lion": Choice(learners.Lion(), 0.001),
-    "ader": Choice(learners.Ader(), 0.004),
-    "parameter-free": Choice(learners.ParameterFree(), 0.064),
+    "ader": Choice(learners.Ader(), 0.0011),
+    "parameter-free": Choice(learners.ParameterFree(), 0.36),
     "auto-ftrl": Choice(learners.AutoFTRL(), 0.001),
     "stride": Choice(learners.Stride(), 0.0025),
 }

@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,29 +12,29 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch.nn import functional
 
+from olu.experiments import language
 from olu.experiments.corpus import Corpus
 from olu.experiments.findings import training
 from olu.experiments.findings.effort import Effort
-from olu.experiments.language import warm_then_decay
 from olu.learners import OGD, SGD, BetaFTRL, Learner
 from olu.report.page import Block, Section, Table
-from olu.torch import OLU
+from olu.tuning import Contender, Task
+from olu.tuning.training import Training
 
 
 class Ablation(NamedTuple):
-    """A learner and its best rates. The full report searches again, from there."""
+    """A learner, and the rate that the full report's search finds for the linear model."""
 
     learner: Learner
     linear_lr: float
-    text_lr: float
 
 
 ABLATIONS = {
-    "Adam": Ablation(BetaFTRL(0.9, 0.9995, eps=1e-8), 0.016, 0.004),
-    "no momentum": Ablation(BetaFTRL(0.0, 0.9995, eps=1e-8), 0.064, 0.032),
-    "no discounting": Ablation(BetaFTRL(1.0, 1.0, eps=1e-8), 0.008, 0.004),
-    "no normalisation": Ablation(OGD(beta=0.9), 0.125, 0.125),
-    "none of the three: SGD": Ablation(SGD(), 1.0, 0.5),
+    "Adam": Ablation(BetaFTRL(0.9, 0.9995, eps=1e-8), 0.0104),
+    "no momentum": Ablation(BetaFTRL(0.0, 0.9995, eps=1e-8), 0.083),
+    "no discounting": Ablation(BetaFTRL(1.0, 1.0, eps=1e-8), 0.00734),
+    "no normalisation": Ablation(OGD(beta=0.9), 0.256),
+    "none of the three: SGD": Ablation(SGD(), 0.858),
 }
 LINEAR_STEPS, WORDS, WORD_BANDS = 80, 1000, (10, 100)
 
@@ -46,28 +47,21 @@ class Outcome(NamedTuple):
     bands: list[float]
 
 
+_CLASS_BANDS = np.repeat(np.arange(7), 2 ** np.arange(7))
+
+
 def linear(learner: Learner, lr: float, steps: int = LINEAR_STEPS) -> Outcome:
     """Full-batch softmax regression. Band i < 7 has 2^i classes of 2^(7-i) samples each."""
-    band_of_class = np.repeat(np.arange(7), 2 ** np.arange(7))
-    labels = torch.from_numpy(np.repeat(np.arange(127), 2 ** (7 - band_of_class)))
-    inputs = torch.rand(len(labels), 1024, generator=torch.Generator().manual_seed(0))
-    weights = torch.zeros(1024, 127, requires_grad=True)
-    optimizer = OLU([weights], learner, lr)
-    for step in range(steps):
-        optimizer.param_groups[0]["lr"] = lr * warm_then_decay(step, steps)
-        optimizer.zero_grad()
-        functional.cross_entropy(inputs @ weights, labels).backward()
-        optimizer.step()
-    return _outcome(lr, inputs @ weights.detach(), labels, band_of_class)
+    run = Training(_linear_task(), Contender(learner, tune=False, lr=lr), {}, 0, steps)
+    run.advance(steps)
+    inputs, labels = _samples()
+    return _outcome(lr, run.model(inputs).detach(), labels, _CLASS_BANDS)
 
 
-def text(learner: Learner, lr: float, steps: int = training.STEPS) -> Outcome:
+def text(learner: Learner, lr: float, steps: int = training.STEPS, seed: int = 0) -> Outcome:
     """The language model on words. Bands are ranks by frequency, cut at `WORD_BANDS`."""
-    corpus = _words()
-    model = training.train(learner, lr, corpus=corpus, steps=steps).model
-    context = training.SIZE.context
-    windows = torch.tensor(sliding_window_view(corpus.training, context + 1)[:: 3 * context])
-    logits = []
+    model = training.train(learner, lr, corpus=_words(), steps=steps, seed=seed).model
+    windows, logits = _training_windows(), []
     model.get_submodule("head").register_forward_hook(lambda _, __, out: logits.append(out))
     with torch.no_grad():
         model(windows)
@@ -75,11 +69,20 @@ def text(learner: Learner, lr: float, steps: int = training.STEPS) -> Outcome:
     return _outcome(lr, logits[0].flatten(0, 1), windows[:, 1:].flatten(), bands)
 
 
+def tuned_on_text(learner: Learner) -> Outcome:
+    """Means over fresh seeds, at the rate with the least training loss."""
+    task, windows = language.task(_words(), training.SIZE), _training_windows()
+    lr = training.best_rate(replace(task, validation_loss=lambda model: model(windows)), learner)
+    _, losses, bands = zip(*(text(learner, lr, seed=seed) for seed in training.SEEDS), strict=True)
+    return Outcome(lr, float(np.mean(losses)), np.mean(bands, axis=0).tolist())
+
+
 def section(effort: Effort) -> Section:
     fits = {}
-    for name, (learner, lr, _) in effort.each(list(ABLATIONS.items()), "Rare classes"):
-        fit = functools.partial(linear, learner)
-        fits[name] = training.tuned(fit, lr) if effort.full else fit(lr)
+    for name, (learner, lr) in effort.each(list(ABLATIONS.items()), "Rare classes"):
+        if effort.full:
+            lr = training.best_rate(_linear_task(), learner, LINEAR_STEPS)
+        fits[name] = linear(learner, lr)
     blocks: list[Block] = [
         f"Training loss of a linear softmax model after {LINEAR_STEPS} full-batch steps, by the "
         "number of samples in a class. There are 896 samples, 127 classes and 1,024 inputs, "
@@ -88,13 +91,14 @@ def section(effort: Effort) -> Section:
     ]
     if effort.full:
         runs = {
-            name: training.tuned(functools.partial(text, learner), lr)
-            for name, (learner, _, lr) in effort.each(list(ABLATIONS.items()), "Rare words")
+            name: tuned_on_text(learner)
+            for name, (learner, _) in effort.each(list(ABLATIONS.items()), "Rare words")
         }
         edges = [0, *WORD_BANDS, WORDS]
         blocks += [
             f"Training loss of the language model after {training.STEPS} steps on the {WORDS:,} "
-            "commonest words of Python's documentation, by the rank of the word to predict.",
+            "commonest words of Python's documentation, by the rank of the word to predict: means "
+            f"over {len(training.SEEDS)} seeds that the search for the rate did not see.",
             _table(runs, [f"{low + 1} to {high:,}" for low, high in itertools.pairwise(edges)]),
         ]
     return Section("Heavy-tailed classes", blocks, "rare-classes")
@@ -105,6 +109,31 @@ def _outcome(lr: float, logits: torch.Tensor, labels: torch.Tensor, bands: np.nd
     band = bands[labels.numpy()]
     means = np.bincount(band, losses) / np.bincount(band)
     return Outcome(lr, float(losses.mean()), means.tolist())
+
+
+@functools.cache
+def _samples() -> tuple[torch.Tensor, torch.Tensor]:
+    labels = torch.from_numpy(np.repeat(np.arange(127), 2 ** (7 - _CLASS_BANDS)))
+    return torch.rand(len(labels), 1024, generator=torch.Generator().manual_seed(0)), labels
+
+
+def _linear_task() -> Task:
+    inputs, labels = _samples()
+
+    def make_model() -> torch.nn.Module:
+        model = torch.nn.Linear(1024, 127, bias=False)
+        torch.nn.init.zeros_(model.weight)
+        return model
+
+    def loss(model: torch.nn.Module, step: int = 0) -> torch.Tensor:
+        return functional.cross_entropy(model(inputs), labels)
+
+    return Task(make_model, loss, loss)
+
+
+def _training_windows() -> torch.Tensor:
+    context = training.SIZE.context
+    return torch.tensor(sliding_window_view(_words().training, context + 1)[:: 3 * context])
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """What a second, larger beta does: on streams, and on the language model."""
 
-import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import torch
 
 from olu.analysis import streams
 from olu.analysis.play import play
+from olu.experiments import language
 from olu.experiments.findings import training
 from olu.experiments.findings.effort import Effort
 from olu.experiments.findings.scoring import expected_regret
@@ -57,17 +57,31 @@ class Training(NamedTuple):
     typical: float  # root mean square
 
 
-def on_text(beta1: float, beta2: float, lr: float, steps: int = training.STEPS) -> Training:
-    """Adam is this rule with bias correction. Every 50th weight's updates are replayed."""
-    learner, gradients = Adam((beta1, beta2**2)), []
+def _adam(beta1: float, beta2: float) -> Adam:
+    """Adam is this rule with bias correction."""
+    return Adam((beta1, beta2**2))
+
+
+def on_text(
+    beta1: float, beta2: float, lr: float, steps: int = training.STEPS, seed: int = 0
+) -> Training:
+    """Every 50th weight's updates are replayed."""
+    learner, gradients = _adam(beta1, beta2), []
 
     def keep(step: Step) -> None:
         grads = [p.grad.flatten()[::50] for p in step.model.parameters() if p.grad is not None]
         gradients.append(torch.cat(grads))
 
-    loss = training.train(learner, lr, steps=steps, hook=keep).loss
+    loss = training.train(learner, lr, steps=steps, seed=seed, hook=keep).loss
     sizes = np.abs(play(learner, torch.stack(gradients))[1:]).astype(float)
     return Training(loss, lr, sizes.max(), np.sqrt(np.mean(sizes**2)))
+
+
+def tuned_on_text(beta1: float, beta2: float) -> Training:
+    """Means over fresh seeds, at the best rate."""
+    lr = training.best_rate(language.task(size=training.SIZE), _adam(beta1, beta2))
+    runs = [on_text(beta1, beta2, lr, seed=seed) for seed in training.SEEDS]
+    return Training(*np.mean(runs, axis=0))
 
 
 def section(effort: Effort) -> Section:
@@ -87,13 +101,11 @@ def section(effort: Effort) -> Section:
         ),
     ]
     if effort.full:
-        runs = {
-            pair: training.tuned(functools.partial(on_text, *pair), 0.006)
-            for pair in effort.each(PAIRS, "Two betas")
-        }
+        runs = {pair: tuned_on_text(*pair) for pair in effort.each(PAIRS, "Two betas")}
         header = ["β₁", "β₂", "Validation loss", "Best lr", "Largest update", "Typical update"]
         blocks += [
-            f"The language model after {training.STEPS} steps. Updates are in units of lr.",
+            f"The language model after {training.STEPS} steps: means over {len(training.SEEDS)} "
+            "seeds that the search for the rate did not see. Updates are in units of lr.",
             Table(header, [[*pair, *run] for pair, run in runs.items()]),
         ]
     return Section("Two betas", blocks, "two-betas")
