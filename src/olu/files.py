@@ -2,7 +2,18 @@
 
 import os
 import secrets
+import tempfile
 from pathlib import Path
+
+
+def require_writable(folder: Path) -> None:
+    """Fail now, and not after the work, if results cannot go in `folder`. Nothing is made."""
+    nearest = next(p for p in (folder, *folder.absolute().parents) if os.path.lexists(p))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        action = "write in" if nearest == folder and folder.is_dir() else "make"
+        raise ValueError(f"cannot {action} the folder {folder}: {error.strerror}") from None
 
 
 def write_atomically(path: str | os.PathLike, content: str | bytes) -> None:
@@ -19,13 +30,3 @@ def write_atomically(path: str | os.PathLike, content: str | bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
-
-
-def prepare_folder(folder: Path) -> None:
-    """Find out now, and not after the training, that the results cannot be saved."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ValueError(f"cannot make the folder {folder}: {error.strerror}") from None
-    if not os.access(folder, os.W_OK):
-        raise ValueError(f"cannot write in the folder {folder}")

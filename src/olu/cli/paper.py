@@ -1,12 +1,13 @@
 """`olu paper`."""
 
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-_COLORS = {"good": "green", "warn": "yellow", "bad": "red"}
+from olu.files import require_writable
+
+_COLORS = {"good": "green", "info": "blue", "warn": "yellow", "bad": "red"}
 _OUT = Path("out")
 
 
@@ -17,13 +18,13 @@ def paper(
     ] = False,
 ) -> None:
     """Check each claim of the paper by computation. The exit status is 1 if any fails."""
-    _require_writable(out)
+    require_writable(out)
     from olu.experiments.findings.chapter import chapter as findings
     from olu.experiments.paper import document
 
     def report(claim: document.Claim) -> None:
         badge = document.verdict(claim)
-        verdict = typer.style(f"{badge.text:<16}", fg=_COLORS[badge.tone])
+        verdict = typer.style(f"{badge.text:<19}", fg=_COLORS[badge.tone])
         typer.echo(f"{verdict}  {claim.place}")
         for check in claim.evidence:
             if not check.passed:
@@ -37,12 +38,3 @@ def paper(
     )
     if not all(claim.holds for claim in claims):
         raise typer.Exit(1)
-
-
-def _require_writable(folder: Path) -> None:
-    """Fail now, and not after the work is done."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise ValueError(f"--out {folder} is not a writable folder: {error.strerror}") from None

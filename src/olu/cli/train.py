@@ -16,7 +16,7 @@ from rich.table import Table
 
 from olu.experiments import optimizers
 from olu.experiments.corpus import Corpus
-from olu.files import prepare_folder
+from olu.files import require_writable
 
 PLOT = "loss.png"
 
@@ -77,7 +77,8 @@ def train(
     runs, logs = {}, {}
     with launched(device) as (place, rank):
         if rank == 0:
-            prepare_folder(out)
+            require_writable(out)
+            out.mkdir(parents=True, exist_ok=True)
         with _progress(hidden=as_json or rank != 0) as progress:
             for name, make in factories.items():
                 task = progress.add_task(escape(name), total=steps, loss=math.nan)

@@ -35,6 +35,7 @@ LEARNERS = {
     "lion": Choice(learners.Lion(), 0.001),
     "ader": Choice(learners.Ader(), 0.0011),
     "parameter-free": Choice(learners.ParameterFree(), 0.36),
+    "haar-olr": Choice(learners.HaarOLR(), 0.512),
     "auto-ftrl": Choice(learners.AutoFTRL(), 0.001),
     "stride": Choice(learners.Stride(), 0.0025),
 }

@@ -5,17 +5,10 @@ from typing import NamedTuple
 
 from olu import ops
 from olu.learners.base import Learner, require
-from olu.learners.ftrl import Adam, DiscountedFTRL
+from olu.learners.ftrl import DiscountedFTRL, RatioAdam
 from olu.ops import Value
 
 _FADE = 0.999  # of the distance travelled, each round
-
-
-class _TracedAdam(Adam):
-    """Inside a kernel the settings are traced values, which cannot be checked."""
-
-    def __post_init__(self) -> None:
-        pass
 
 
 @dataclass(frozen=True)
@@ -43,13 +36,13 @@ class Stride(Learner):
         update: float = 0.0
 
     def __post_init__(self) -> None:
-        Adam(self.betas, self.eps)
+        RatioAdam(self.betas, self.eps)
         require("optimism", self.optimism, 0, 1, "[]")
         require("growth", self.growth, 0)
         require("longest", self.longest, 1)
 
     def observe(self, state: State, loss: Value) -> State:
-        adam = _TracedAdam(self.betas, self.eps)
+        adam = RatioAdam(self.betas, self.eps)
         moments = adam.observe(state.adam, loss)
         unbias = ops.sqrt(1 - self.betas[1] ** moments.step)
         hint = -unbias * loss * ops.divide(1.0, adam.denominator(moments))

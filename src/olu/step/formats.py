@@ -1,118 +1,85 @@
 """Storage formats: how a learner's per-coordinate state is kept between steps."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeAlias
 
 from olu import ops
-from olu.learners import Learner, kinds
 from olu.ops import Value
 from olu.step import codes
-from olu.step.fields import flatten
 from olu.step.noise import Noise
-from olu.step.words import PER_TENSOR, Word
+from olu.step.words import Word
 
-__all__ = ["FORMATS", "PER_TENSOR", "Format", "Full", "Word"]
+_FIRST_USE = 2  # of the noise: the rounding of the weight and the query point come before
 
-_FIRST_USE = 2
-
-
-class Format(Protocol):
-    """A way to store the given fields of one kind of learner."""
-
-    @property
-    def words(self) -> Sequence[Word]:
-        """What is stored."""
-
-    def decode(self, words: Mapping[str, Value]) -> dict[str, Value]:
-        """The fields. Hyperparameters may have changed since, so the words must say it all."""
-
-    def encode(
-        self, fields: Mapping[str, Value], learner: Learner, noise: Noise
-    ) -> dict[str, Value]:
-        """The words. `learner` has this step's hyperparameters. Uses of `noise` start at 2."""
+Kinds: TypeAlias = Mapping[str, str | None]
+"""The stored fields, each with its kind from `olu.learners.kinds`, or None."""
 
 
-class Full:
-    """Each field as a float of the working dtype."""
+class Format:
+    """The fields that `chosen` covers in those codes, and the others as floats of `dtype`."""
 
-    def __init__(self, learner: Learner, fields: Sequence[str], dtype: str) -> None:
-        self.words = [Word(field, dtype) for field in fields]
-
-    def decode(self, words: Mapping[str, Value]) -> dict[str, Value]:
-        return {word.name: words[word.name] for word in self.words}
-
-    def encode(
-        self, fields: Mapping[str, Value], learner: Learner, noise: Noise
-    ) -> dict[str, Value]:
-        return {word.name: ops.flush(fields[word.name]) for word in self.words}
-
-
-class Coded:
-    """The fields that `chosen` covers in those codes, and the others in full."""
-
-    def __init__(
-        self, learner: Learner, fields: Sequence[str], dtype: str, chosen: Sequence[codes.Code]
-    ) -> None:
+    def __init__(self, fields: Collection[str], dtype: str, chosen: Sequence[codes.Code]) -> None:
         covered = {field for code in chosen for field in code.fields}
-        self._codes, self._dtype = chosen, dtype
-        self._rest = Full(learner, [field for field in fields if field not in covered], dtype)
-        self.words = [word for code in chosen for word in code.words] + self._rest.words
+        self.codes, self._dtype = chosen, dtype
+        self.full = [field for field in fields if field not in covered]
+        self.fields = {*covered, *self.full}
+        self.words = [word for code in chosen for word in code.words]
+        self.words += [Word(field, dtype) for field in self.full]
+
+    def without(self, fields: Collection[str]) -> "Format":
+        """The format of the other fields."""
+        others = [code for code in self.codes if code.fields[0] not in fields]
+        return Format([field for field in self.full if field not in fields], self._dtype, others)
 
     def decode(self, words: Mapping[str, Value]) -> dict[str, Value]:
-        fields = self._rest.decode(words)
-        for code in self._codes:
+        fields = {field: words[field] for field in self.full}
+        for code in self.codes:
             values = code.decode([words[word.name] for word in code.words])
             fields |= zip(code.fields, (ops.cast(v, self._dtype) for v in values), strict=True)
         return fields
 
-    def encode(
-        self, fields: Mapping[str, Value], learner: Learner, noise: Noise
-    ) -> dict[str, Value]:
-        words = self._rest.encode(fields, learner, noise)
-        for use, code in enumerate(self._codes, _FIRST_USE):
+    def encode(self, fields: Mapping[str, Value], noise: Noise) -> dict[str, Value]:
+        words = {field: ops.flush(fields[field]) for field in self.full}
+        for use, code in enumerate(self.codes, _FIRST_USE):
             values = code.encode([ops.cast(fields[f], "float32") for f in code.fields], noise, use)
             words |= zip((word.name for word in code.words), values, strict=True)
         return words
 
 
-def compact(learner: Learner, fields: Sequence[str], dtype: str) -> Format:
-    """A ratio and a scale share 4 bytes. A scale alone needs more than 2, and stays in full."""
-    ratios, scales, others = _by_kind(learner, fields)
-    chosen: list[codes.Code] = list(map(codes.RatioAndScale, ratios, scales))
-    chosen += map(codes.BFloat16, ratios[len(scales) :] + others)
-    return Coded(learner, fields, dtype, chosen)
+FORMATS = {"full": 0.0, "compact": 0.005, "8bit": 0.04}
+"""By the name that `state=` takes, the error of an update as a share of its norm."""
 
 
-def eight_bit(learner: Learner, fields: Sequence[str], dtype: str) -> Format:
-    """A byte for a ratio or a scale. Others get 2: a field that is a divisor must not become 0."""
-    ratios, scales, others = _by_kind(learner, fields)
-    chosen: list[codes.Code] = [*map(codes.LinearBlock, ratios)]
-    chosen += [*map(codes.LogarithmicBlock, scales), *map(codes.BFloat16, others)]
-    return Coded(learner, fields, dtype, chosen)
+def choose(
+    name: str, kinds: Kinds, memory: Mapping[str, float], jumps: bool
+) -> tuple[codes.Code, ...]:
+    """The shortest codes that keep within a format's error. The other fields stay in full.
+
+    Rounding errors add up as a random walk over a field's `memory`, in steps. If the rule `jumps`,
+    as a sign does, an error `e` flips a share of about `e` of the updates, which is `sqrt(e)`.
+    """
+    allowed = FORMATS[name] ** 2 / 2 if jumps else FORMATS[name]
+    chosen, left = [], {field for field, kind in kinds.items() if kind != "exact"}
+    allowed /= math.sqrt(max(len(left), 1))
+    for code in _candidates(kinds, blocks=name == "8bit"):
+        errors = zip(code.fields, code.errors, strict=True)
+        if all(f in left and error * math.sqrt(memory[f]) <= allowed for f, error in errors):
+            chosen.append(code)
+            left -= set(code.fields)
+    return tuple(chosen)
 
 
-def _by_kind(learner: Learner, fields: Sequence[str]) -> list[list[str]]:
-    """The ratios, the scales, and the fields of no declared kind."""
-    kind = flatten(_kinds_in(learner.initial(), None))
-    return [[f for f in fields if kind.get(f) == wanted] for wanted in ("ratio", "scale", None)]
+def _candidates(kinds: Kinds, blocks: bool) -> list[codes.Code]:
+    """Shortest first. A field of no kind gets no block code: it may divide, and must not be 0."""
+    ratios, scales = ([f for f in kinds if kinds[f] == kind] for kind in ("ratio", "scale"))
+    special: list[codes.Code] = [*map(codes.RatioAndScale, ratios, scales)]
+    if blocks:
+        special[:0] = [*map(codes.LinearBlock, ratios), *map(codes.LogarithmicBlock, scales)]
+    return [*special, *map(codes.BFloat16, kinds), *map(codes.Float24, kinds)]
 
 
-def _kinds_in(state: Any, outer: str | None) -> Any:
-    """A state of the same form, with each number's kind in its place."""
-    if not isinstance(state, tuple):
-        return outer
-    if not hasattr(state, "_fields"):
-        return tuple(_kinds_in(item, outer) for item in state)
-    own = kinds.declared(state)
-    return type(state)(*(_kinds_in(getattr(state, f), own.get(f, outer)) for f in state._fields))
-
-
-FORMATS: dict[str, Callable[[Learner, Sequence[str], str], Format]] = {
-    "full": Full,
-    "compact": compact,
-    "8bit": eight_bit,
-}
-"""By the name that `state=` takes: (learner, names of the stored fields, working dtype) -> format.
-
-Which words a format has may depend on the learner's type and its fields, but not on its floats.
-"""
+def found_in(keys: Collection[str], kinds: Kinds, dtype: str) -> Format:
+    """The format of a state that has these keys. It leaves out the fields that the state lacks."""
+    found = [c for c in _candidates(kinds, blocks=True) if all(w.name in keys for w in c.words)]
+    return Format([field for field in kinds if field in keys], dtype, found)

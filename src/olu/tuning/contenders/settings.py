@@ -33,14 +33,12 @@ def settings_of(optimizer: Any, given: Iterable[str]) -> dict[str, Setting]:
     """The settings that it declares, the rate first. Raises if it cannot take those `given`."""
     is_learner = isinstance(optimizer, Learner)
     found = _of_learner(optimizer) if is_learner else _of_callable(optimizer)
-    for name in set(given) - found.keys():
-        if is_learner or not takes_dict(optimizer):
-            try:
-                inspect.signature(OLU if is_learner else optimizer).bind_partial(**{name: None})
-            except TypeError:
-                raise TypeError(
-                    f"{name_of(optimizer)} has no setting {name!r}: it has {', '.join(found)}"
-                ) from None
+    options, takes_any = _defaults(OLU if is_learner else optimizer)
+    if is_learner or not (takes_any or takes_dict(optimizer)):
+        for name in set(given) - found.keys() - options.keys():
+            raise TypeError(
+                f"{name_of(optimizer)} has no setting {name!r}: it has {', '.join(found)}"
+            )
     for name in found.keys() - set(given):
         if found[name].default is Parameter.empty:
             raise TypeError(f"{name_of(optimizer)}'s {name} needs a default, a value or a Range")

@@ -13,10 +13,11 @@ from optuna.storages import InMemoryStorage, JournalStorage
 from optuna.storages.journal import JournalFileBackend
 
 from olu.errors import one_line
-from olu.files import prepare_folder
+from olu.files import require_writable
 
 FILE = "runs.jsonl"
 STUDY = "olu.compare"
+ATTEMPTS = 6
 
 
 class Log:
@@ -30,16 +31,16 @@ class Log:
         self._me, self._read = secrets.token_hex(8), 0
         self._results: dict[str, Any] = {}
         self._claims: dict[str, dict[str, Any]] = {}
+        if folder is not None:
+            require_writable(folder)
         if storage is None and folder is not None:
-            prepare_folder(folder)
+            folder.mkdir(parents=True, exist_ok=True)
             try:
                 self._study = _study(_journal(folder.resolve() / FILE))
             except (ValueError, KeyError, TypeError) as error:
                 raise ValueError(f"{folder / FILE} is not a log of runs: {error}") from None
         else:
             self._study = _shared_study(storage)
-            if folder is not None:
-                prepare_folder(folder)
         self.refresh()
 
     def refresh(self) -> None:
@@ -96,10 +97,11 @@ def _study(storage: Any) -> optuna.Study:
 
 
 def _shared_study(storage: Any) -> optuna.Study:
-    # Each database's driver has errors of its own.
-    with contextlib.suppress(Exception):
-        return _study(InMemoryStorage() if storage is None else storage)
-    time.sleep(1)  # two processes that start together collide in making the tables
+    # Processes that start together collide in making the tables, with errors of the driver's own.
+    for _ in range(ATTEMPTS - 1):
+        with contextlib.suppress(Exception):
+            return _study(InMemoryStorage() if storage is None else storage)
+        time.sleep(secrets.SystemRandom().uniform(0, 0.5))
     try:
         return _study(storage)
     except Exception as error:
