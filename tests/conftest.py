@@ -1,10 +1,12 @@
 import os
+import sys
 import tarfile
 from pathlib import Path
 
 import pytest
 import torch
 
+from olu import cli
 from olu.torch.engine.tables import devices
 
 GPU = torch.cuda.is_available()
@@ -31,3 +33,18 @@ def format_1(tmp_path_factory):
     with tarfile.open(Path(__file__).parent / "fixtures" / "format-1.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch, capsys):
+    """Runs `olu SUBCOMMAND LINE` in an empty folder, for its exit status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # a user's file adds its folder
+
+    def run(subcommand, line):
+        monkeypatch.setattr(sys, "argv", ["olu", subcommand, *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -7,23 +7,14 @@ import pytest
 from matplotlib.image import imread
 
 import olu
-from olu import cli
 from olu.experiments import optimizers
 from olu.report.curves import plot_curves
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def command(tmp_path, shell):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 40)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["olu", "train", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return lambda line: shell("train", line)
 
 
 def test_json_is_all_that_is_printed_and_adamw_is_torchs(command):
@@ -41,6 +32,30 @@ def test_the_table_the_bar_and_the_plot(command, tmp_path):
     assert code == 0 and "2/2" in err
     assert out.splitlines()[-3].split()[:2] == ["torch-adamw", "0.125"]
     assert imread(tmp_path / "a/b/loss.png").std() > 0
+
+
+@pytest.mark.parametrize(
+    ("line", "pairs"),
+    [
+        ("--optimizer sgd --optimizer lion --lr 0.5 --lr 0", [("sgd", 0.5), ("lion", 0)]),
+        ("--optimizer sgd --lr 0.5 --lr 0", [("sgd", 0.5), ("sgd", 0)]),
+        ("--optimizer sgd --lr 0.5 --optimizer SGD --lr 0", [("sgd", 0.5), ("sgd", 0)]),
+    ],
+)
+def test_rates_pair_with_optimizers(command, line, pairs):
+    moved, still = rows = json.loads(command(f"text.txt --steps 2 --json {line}")[1])
+    assert [(row["optimizer"], row["lr"]) for row in rows] == pairs
+    assert moved["loss"] != still["loss"] == still["curve"][0][1]
+
+
+def test_a_users_learner_trains_and_each_run_has_its_own_log(command, tmp_path):
+    (tmp_path / "rules.py").write_text("import olu\nclass Mine(olu.Signum): pass\nnumber = 3")
+    line = "text.txt --steps 2 --optimizer rules.py:Mine --optimizer signum --lr 0.001 --json"
+    mine, signum = json.loads(command(line)[1])
+    assert mine["optimizer"] == "rules.py:Mine" and mine["curve"] == signum["curve"]
+    command("text.txt --steps 2 --optimizer rules.py:Mine --lr 0.1 --lr 0.2 --monitor --json")
+    assert len(list(tmp_path.glob("out/monitor-rules.py-Mine-lr=0.[12].*"))) == 4
+    assert "not an olu.Learner" in command("--optimizer rules.py:number")[2]
 
 
 def test_compact_state_is_half_the_size(command):
@@ -71,6 +86,13 @@ def test_a_run_that_diverges_does_not_flatten_the_plot():
         ("--device abacus", "not a device"),
         ("--device cuda:99", "no device cuda:99"),
         ("--out text.txt", "cannot make the folder text.txt"),
+        ("--lr 0.1 --lr 0.2", "2 values of --lr do not pair with 0 of --optimizer"),
+        ("--optimizer sgd --optimizer lion --lr 1 --lr 2 --lr 3", "do not pair"),
+        ("--steps 1 --steps 2", "--steps takes one value"),
+        ("--seed 1 --seed=2", "--seed takes one value"),
+        ("--state full --state compact", "--state takes one value"),
+        ("--optimizer torch-adamw --state compact", "torch-adamw is not one"),
+        ("--optimizer rules.py:Mine", "cannot read rules.py"),
     ],
 )
 def test_bad_input_gets_one_line_and_changes_nothing(command, tmp_path, line, message):
