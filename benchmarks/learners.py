@@ -58,7 +58,7 @@ def eager(learner, params):
 
 def rows(scale):
     builtin = [getattr(olu, name)() for name in olu.learners.__all__ if "Learner" not in name]
-    builtin = [learner for learner in builtin if trace(learner).is_replayable]
+    builtin = [learner for learner in builtin if trace(learner).needs_only_losses]
     for learner in [AdaBelief(), *builtin]:
         name, arrays = type(learner).__name__, len(trace(learner).per_coordinate)
         # A bank of experts has many times Adam's state, and would not fit ten times over.

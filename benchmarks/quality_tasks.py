@@ -1,11 +1,13 @@
-"""The three tasks of `quality.py`. Each trains a fresh model and returns its validation loss.
+"""The tasks of `quality.py`. A seed sets the first weights and the batches, and never the data.
 
-A task is called with `make_optimizer(model)`, `schedule(step, steps)`, the steps and a seed. The
-seed sets the first weights and the batches. The data are the same for every seed.
+A model keeps its hidden layers in `blocks`, which is where `torch.optim.Muon` is put to work.
 """
 
-import functools
+import ast
+import sysconfig
+from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,31 +17,106 @@ from torch import nn
 from torch.nn import functional
 
 from olu.experiments import language
+from olu.tuning import Task
 
-SIZE = language.Size(width=48, layers=2, heads=2, context=24, batch=12)
+LIBRARY = Path(sysconfig.get_path("stdlib"))
 USERS, ITEMS, RANK = 600, 400, 8
+PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def language_model(make_optimizer, schedule, steps, seed):
-    """A two-layer character transformer. Nats a character."""
-    options = {"steps": steps, "seed": seed, "schedule": schedule}
-    return language.train(make_optimizer, _corpus(), size=SIZE, evaluations=1, **options).loss
+def tabular(make_model, data, batch, most=4000):
+    """`data` is the columns for training and for validation, which a model takes to its loss."""
+    training, validation = data
+
+    def training_loss(model, step):
+        rows = torch.randint(len(training[0]), (batch,))
+        return model(*(column[rows] for column in training))
+
+    return Task(make_model, training_loss, lambda model: model(*(c[:most] for c in validation)))
+
+
+def prose():
+    """Characters of Python's documentation topics."""
+    return language.task(size=language.Size(width=128, layers=2, heads=4, context=32, batch=32))
+
+
+def code():
+    """Characters of Python's standard library: four million, enough for the long run."""
+    files = [path.read_text("utf-8") for path in sorted(LIBRARY.glob("*.py"))]
+    np.random.default_rng(0).shuffle(files)
+    corpus = language.Corpus.of("".join(files).encode("ascii", "ignore").decode())
+    return language.task(corpus, language.Size(width=48, layers=2, heads=2, context=32, batch=16))
+
+
+def digits():
+    """scikit-learn's digits, shifted and noised, or they are learned by heart in a few steps."""
+    rng = np.random.default_rng(0)
+    images, labels = load_digits(return_X_y=True)
+    framed = np.pad(images.reshape(-1, 8, 8) / 16, [(0, 0), (1, 1), (1, 1)])
+    shifted = np.stack([np.roll(framed, (y, x), (1, 2)) for y in (-1, 0, 1) for x in (-1, 0, 1)])
+
+    def copies(chosen, count):
+        clean = np.tile(shifted[:, chosen].reshape(-1, 100), (count, 1))
+        noisy = clean + 0.3 * rng.standard_normal(clean.shape)
+        return torch.tensor(noisy).float(), torch.tensor(np.tile(labels[chosen], 9 * count))
+
+    order = rng.permutation(len(labels))
+    return copies(order[450:], 8), copies(order[:450], 2)
 
 
 class Classifier(nn.Module):
-    def __init__(self):
+    def __init__(self, first, blocks, head):
         super().__init__()
-        self.first = nn.Linear(100, 96)
-        self.blocks = nn.Sequential(nn.Linear(96, 96), nn.ReLU(), nn.Linear(96, 96), nn.ReLU())
-        self.head = nn.Linear(96, 10)
+        self.first, self.blocks, self.head = first, nn.Sequential(*blocks), head
 
     def forward(self, images, labels):
-        return functional.cross_entropy(self.head(self.blocks(self.first(images).relu())), labels)
+        return functional.cross_entropy(self.head(self.blocks(self.first(images))), labels)
 
 
-def image_classifier(*options):
-    """A four-layer perceptron on scikit-learn's digits, shifted and noised. Cross-entropy."""
-    return _fit(Classifier, *_digits(), 64, *options)
+def perceptron():
+    def make():
+        hidden = nn.ReLU(), nn.Linear(96, 96), nn.ReLU(), nn.Linear(96, 96), nn.ReLU()
+        return Classifier(nn.Linear(100, 96), hidden, nn.Linear(96, 10))
+
+    return tabular(make, digits(), 64)
+
+
+def convolutional():
+    def make():
+        first = nn.Sequential(nn.Unflatten(1, (1, 10, 10)), nn.Conv2d(1, 16, 3), nn.ReLU())
+        hidden = nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU(), nn.MaxPool2d(2)
+        hidden += nn.Flatten(), nn.Linear(128, 64), nn.ReLU()
+        return Classifier(first, hidden, nn.Linear(64, 10))
+
+    return tabular(make, digits(), 64)
+
+
+class Rows(nn.Module):
+    """An image as a sequence of its rows."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.values, self.positions = nn.Linear(10, width), nn.Embedding(10, width)
+        nn.init.normal_(self.positions.weight, std=0.2)
+
+    def forward(self, images):
+        return self.values(images.view(-1, 10, 10)) + self.positions.weight
+
+
+class MeanHead(nn.Sequential):
+    def forward(self, tokens):
+        return super().forward(tokens.mean(1))
+
+
+def vision():
+    """torch's own encoder layers, on the rows of the digits."""
+
+    def make():
+        options = {"dropout": 0.0, "batch_first": True, "norm_first": True}
+        layers = [nn.TransformerEncoderLayer(48, 2, 96, **options) for _ in range(2)]
+        return Classifier(Rows(48), layers, MeanHead(nn.LayerNorm(48), nn.Linear(48, 10)))
+
+    return tabular(make, digits(), 48, most=2025)
 
 
 class Recommender(nn.Module):
@@ -55,62 +132,8 @@ class Recommender(nn.Module):
         return functional.mse_loss(scores, ratings)
 
 
-def recommender(*options):
-    """Embeddings of users and items, on generated ratings with Zipf popularity. Squared error."""
-    return _fit(Recommender, *_ratings(), 128, *options)
-
-
-class Task(NamedTuple):
-    train: Callable
-    steps: int
-
-
-TASKS = {
-    "language": Task(language_model, 400),
-    "images": Task(image_classifier, 600),
-    "recommender": Task(recommender, 600),
-}
-
-
-def _fit(make_model, training, validation, batch, make_optimizer, schedule, steps, seed):
-    torch.manual_seed(seed)
-    model = make_model()
-    optimizer = make_optimizer(model)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: schedule(done, steps))
-    getattr(optimizer, "train", lambda: None)()
-    for rows in torch.randint(len(training[0]), (steps, batch)):
-        optimizer.zero_grad()
-        model(*(column[rows] for column in training)).backward()
-        optimizer.step()
-        scheduler.step()
-    getattr(optimizer, "eval", lambda: None)()
-    with torch.no_grad():
-        return model(*validation).item()
-
-
-_corpus = functools.cache(language.Corpus.read)
-
-
-@functools.cache
-def _digits():
-    """Undistorted, 1,797 images are learned by heart in a few steps, and the loss is all noise."""
-    rng = np.random.default_rng(0)
-    images, labels = load_digits(return_X_y=True)
-    framed = np.pad(images.reshape(-1, 8, 8) / 16, [(0, 0), (1, 1), (1, 1)])
-    shifted = np.stack([np.roll(framed, (y, x), (1, 2)) for y in (-1, 0, 1) for x in (-1, 0, 1)])
-
-    def copies(chosen, count):
-        clean = np.tile(shifted[:, chosen].reshape(-1, 100), (count, 1))
-        noisy = clean + 0.3 * rng.standard_normal(clean.shape)
-        return torch.tensor(noisy).float(), torch.tensor(np.tile(labels[chosen], 9 * count))
-
-    order = rng.permutation(len(labels))
-    return copies(order[450:], 8), copies(order[:450], 2)
-
-
-@functools.cache
-def _ratings():
-    """A rating is the product of two hidden vectors, of variance 1, plus noise of variance 0.25."""
+def recommender():
+    """Generated ratings with Zipf popularity: a product of variance 1, and noise of 0.25."""
     rng = np.random.default_rng(0)
     count = 220_000
 
@@ -122,4 +145,66 @@ def _ratings():
     (users, tastes), (items, traits) = draw(USERS), draw(ITEMS)
     ratings = (tastes * traits).sum(1) / RANK**0.5 + 0.5 * rng.standard_normal(count)
     columns = torch.tensor(users), torch.tensor(items), torch.tensor(ratings).float()
-    return [column[20_000:] for column in columns], [column[:20_000] for column in columns]
+    data = [column[20_000:] for column in columns], [column[:20_000] for column in columns]
+    return tabular(Recommender, data, 128)
+
+
+def docstrings(modules=30):
+    """The first lines of the standard library's docstrings, and which module each is from."""
+    lines = {}
+    for path in sorted([*LIBRARY.glob("*.py"), *LIBRARY.glob("*/*.py")]):
+        module = path.relative_to(LIBRARY).parts[0]
+        if module not in ("test", "site-packages"):
+            for node in ast.walk(ast.parse(path.read_bytes())):
+                if isinstance(node, ast.FunctionDef) and (text := ast.get_docstring(node)):
+                    lines.setdefault(text.splitlines()[0], module)
+    largest = [name for name, _ in Counter(lines.values()).most_common(modules)]
+    pairs = [(line, largest.index(name)) for line, name in lines.items() if name in largest]
+    np.random.default_rng(0).shuffle(pairs)
+    return zip(*pairs, strict=True)
+
+
+def fine_tuning():
+    """MiniLM's last layer and a new head. The five frozen layers are run once, beforehand."""
+    from copy import deepcopy
+
+    from transformers import AutoModel, AutoTokenizer
+
+    lines, labels = docstrings()
+    options = {"padding": "max_length", "truncation": True, "max_length": 16}
+    tokens = AutoTokenizer.from_pretrained(PRETRAINED)(list(lines), return_tensors="pt", **options)
+    encoder = AutoModel.from_pretrained(PRETRAINED)
+    last = encoder.encoder.layer.pop(-1)
+    with torch.no_grad():
+        parts = zip(tokens.input_ids.split(256), tokens.attention_mask.split(256), strict=True)
+        features = torch.cat([encoder(*part).last_hidden_state for part in parts])
+
+    class Top(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.head = deepcopy(last), nn.Linear(384, max(labels) + 1)
+
+        def forward(self, features, mask, labels):
+            states = self.blocks(features, mask[:, None, None]) * mask[..., None]
+            return functional.cross_entropy(self.head(states.sum(1) / mask.sum(1, True)), labels)
+
+    columns = features, tokens.attention_mask.bool(), torch.tensor(labels)
+    return tabular(Top, ([c[400:] for c in columns], [c[:400] for c in columns]), 16)
+
+
+class Case(NamedTuple):
+    make: Callable[[], Task]
+    steps: int
+    trials: int
+
+
+# MatrixFTRL was designed on tasks like the first three. It met the others with its defaults frozen.
+CASES = {
+    "prose": Case(prose, 400, 12),
+    "convolutional": Case(convolutional, 400, 20),
+    "recommender": Case(recommender, 500, 16),
+    "code": Case(code, 200, 20),
+    "code-long": Case(code, 2000, 10),
+    "vision": Case(vision, 300, 20),
+    "fine-tuning": Case(fine_tuning, 60, 12),
+}

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 MODULES = [
-    "step", "models", "features", "learners", "embeddings", "monitor", "fsdp", "optax_step",
-    "play", "regret", "startup",
+    "step", "models", "features", "learners", "matrices", "embeddings", "monitor", "fsdp",
+    "optax_step", "play", "regret", "startup",
 ]  # fmt: skip
 
 if __name__ == "__main__":

@@ -23,20 +23,9 @@ ADAMW = Contender(olu.torch.AdamW)
 SCORING_SEEDS = range(100, 108)
 
 
-def tabular(make_model, data, batch):
-    training, validation = data
-
-    def training_loss(model, step):
-        rows = torch.randint(len(training[0]), (batch,))
-        return model(*(column[rows] for column in training))
-
-    return Task(make_model, training_loss, lambda model: model(*(c[:4000] for c in validation)))
-
-
 def tasks():
     """By name: the task, its steps, and a rate near the best, which only the large search gets."""
-    digits = tabular(quality_tasks.Classifier, quality_tasks._digits(), 64)
-    ratings = tabular(quality_tasks.Recommender, quality_tasks._ratings(), 128)
+    digits, ratings = quality_tasks.perceptron(), quality_tasks.recommender()
     text = language.task(size=language.Size(width=32, layers=1, heads=2, context=16))
     return {
         "text": (text, 300, 0.015),

@@ -5,7 +5,7 @@ def _linear(inputs, outputs, bias=True):
     return [(outputs, inputs)] + [(outputs,)] * bias
 
 
-def _transformer_block(width):
+def transformer_block(width):
     norm = [(width,)] * 2
     attention = _linear(width, 3 * width) + _linear(width, width)
     return norm + attention + norm + _linear(width, 4 * width) + _linear(4 * width, width)
@@ -34,12 +34,12 @@ def resnet50(scale=1):
 
 
 def gpt2(scale=1):
-    return [(50257, 768), (1024, 768), *_transformer_block(768) * 12, (768,), (768,)] * scale
+    return [(50257, 768), (1024, 768), *transformer_block(768) * 12, (768,), (768,)] * scale
 
 
 def vit_small(scale=1):
     stem = [(384, 3, 16, 16), (384,), (1, 1, 384), (1, 197, 384)]
-    return (stem + _transformer_block(384) * 12 + [(384,)] * 2 + _linear(384, 1000)) * scale
+    return (stem + transformer_block(384) * 12 + [(384,)] * 2 + _linear(384, 1000)) * scale
 
 
 def t5_small(scale=1):

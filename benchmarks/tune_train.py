@@ -22,7 +22,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     print("| Optimizer | Found | In the table | Loss, found | Loss, table |\n|---|---|---|---|---|")
     for name in options.names:
-        learner, listed = optimizers.choice(name)
+        learner, listed, _ = optimizers.choice(name)
         contender = tuning.Contender(learner, tune=False, lr=tuning.Range(1e-6, 1e3))
         found = tuning.tune(language.task(), contender, steps=options.steps, trials=options.trials)
         rates = found["lr"], listed

@@ -18,13 +18,19 @@ def command(tmp_path, shell):
 
 
 def test_json_is_all_that_is_printed_and_adamw_is_torchs(command):
-    code, out, err = command("text.txt --steps 20 --json")
+    code, out, err = command("text.txt --steps 8 --optimizer torch-adamw --optimizer adamw --json")
     assert (code, err) == (0, "")
-    theirs, ours, ftrl = rows = json.loads(out)
-    assert [row["optimizer"] for row in rows] == ["torch-adamw", "adamw", "beta-ftrl"]
+    theirs, ours = json.loads(out)
     assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-3)
-    assert ours["curve"][0] == theirs["curve"][0] == ftrl["curve"][0]
-    assert all(row["loss"] < 0.8 * row["curve"][0][1] and row["optimizer_ms"] > 0 for row in rows)
+
+
+def test_the_race_gives_each_optimizer_its_own_length(command, monkeypatch):
+    lengths = {"torch-adamw": 10, "muon": 5, "matrix-ftrl": 5}
+    monkeypatch.setattr(optimizers, "RACE", lengths)
+    rows = json.loads(command("text.txt --json")[1])
+    assert {row["optimizer"]: row["steps"] for row in rows} == lengths
+    assert len({row["curve"][0][1] for row in rows}) == 1
+    assert all(row["loss"] < 0.8 * row["curve"][0][1] and row["seconds"] > 0 for row in rows)
 
 
 def test_the_table_the_bar_and_the_plot(command, tmp_path):
@@ -72,7 +78,7 @@ def test_a_run_that_diverges_gives_valid_json(command):
 def test_a_run_that_diverges_does_not_flatten_the_plot():
     curves = {"good": [(0, 4.0), (1, 2.0)], "bad": [(0, 4.0), (1, 1e9), (2, float("nan"))]}
     low, high = plot_curves(curves).axes[0].get_ylim()
-    assert low < 2 and 4 < high < 5
+    assert low < 2 < high < 4
 
 
 @pytest.mark.parametrize(
@@ -106,7 +112,8 @@ def test_every_learner_has_a_name():
     exported = {name: getattr(olu.learners, name) for name in olu.learners.__all__}
     classes = {name for name, value in exported.items() if isinstance(value, type)}
     assert named == {name for name in classes if issubclass(exported[name], olu.Learner)} - {
-        "Learner"
+        "Learner",
+        "MatrixLearner",
     }
 
 

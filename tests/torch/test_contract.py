@@ -112,11 +112,13 @@ def test_rules_that_see_more_step_as_they_play(learner, device):
 
 @pytest.mark.parametrize("learner", [*EVERY, UsersOwn()], ids=name_of)
 def test_every_stage_at_once_resumes_bit_for_bit(learner):
+    learner = olu.Prodigy(d0=1.0) if learner == olu.Prodigy() else learner  # or no weight moves
+
     def make(params):
         params = [{"params": params, "matrix": is_matrix(learner)}]
         options = {"query": "uniform", "ema": 0.9, "state": "8bit", "seed": 3}
-        lr = 1e4 if name_of(learner) == "Prodigy" else 0.1  # its first steps are a millionth
-        return olu.torch.OLU(params, learner, lr, weight_decay=0.1, **options)
+
+        return olu.torch.OLU(params, learner, 0.1, weight_decay=0.1, **options)
 
     unbroken = run(make(weights(dtype=torch.bfloat16)), 8)
     first = run(make(weights(dtype=torch.bfloat16)), 4)

@@ -26,7 +26,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
     FullOptimStateDictConfig,
     FullyShardedDataParallel,
@@ -34,6 +34,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.utils.flop_counter import FlopCounterMode
 from torch_support import (
     assert_follows,
     assert_identical,
@@ -396,6 +397,75 @@ def check_sharded_state_may_be_moved_through_an_old_reference(meshes, folder):
     assert_identical(held.full_tensor(), calm.state[params_of(calm)[0]]["exp_avg"].full_tensor())
 
 
+def matrices(dtype=torch.float64):
+    """Over three ranks, rows split unevenly, and the last layer has an empty shard."""
+    torch.manual_seed(0)
+    sizes = itertools.pairwise([32, 7, 7, 7, 2])
+    return torch.nn.Sequential(*(torch.nn.Linear(*pair) for pair in sizes)).to(dtype)
+
+
+def on_two_and_three(meshes):
+    return [mesh for mesh in (meshes["grid"]["shards"], meshes["three"]) if mesh.get_coordinate()]
+
+
+MATRIX_OPTIMIZERS = (
+    lambda net: olu.torch.MatrixFTRL(net, block=5, max_grad_norm=1.0, ema=0.9),
+    lambda net: olu.torch.Muon(net, 0.02),
+)
+
+
+def assert_equals_one_process(optimizer, make, steps):
+    alone = feed(make(matrices()), steps).eval()
+    start = params_of(make(matrices()))
+    assert_follows(whole(params_of(optimizer.eval())), params_of(alone), start, 1e-10)
+
+
+def check_ddp_ranks_share_out_the_matrices(meshes, folder):
+    for mesh, make in itertools.product(on_two_and_three(meshes), MATRIX_OPTIMIZERS):
+        net = torch.nn.parallel.DistributedDataParallel(matrices(), process_group=mesh.get_group())
+        first, counts = make(net), []
+        for optimizer in first, make(matrices()):
+            with FlopCounterMode(display=False) as counter:
+                feed(optimizer, range(3))
+            counts.append(counter.get_total_flops())
+        dist.all_reduce(total := torch.tensor(counts[0]), group=mesh.get_group())
+        assert 0 < counts[0] < counts[1] == total
+        if mesh.get_local_rank() == 0:  # a checkpoint on one rank alone is whole
+            second = make(copy.deepcopy(net.module))
+            second.load_state_dict(through_a_file(first.state_dict()))
+            assert_equals_one_process(feed(second, [3, 4]), make, range(5))
+        assert_equals_one_process(first, make, range(3))
+
+
+def check_fsdp_keeps_a_matrixs_state_on_its_owner(meshes, folder):
+    chosen = [*on_two_and_three(meshes), meshes["grid"]]
+    for mesh, make in itertools.product(chosen, MATRIX_OPTIMIZERS):
+        net = fully_shard(matrices(), mesh=mesh)
+        optimizer = feed(make(net), range(3))
+        state = optimizer.state[net[1].weight]
+        size = torch.tensor(state.get("mean", state.get("momentum_buffer")).numel())
+        assert size in (0, 49)
+        dist.all_reduce(size, group=mesh.get_group(mesh.ndim - 1))
+        assert size == 49
+        assert_equals_one_process(optimizer, make, range(3))
+
+
+def check_a_checkpoint_of_matrices_loads_on_other_ranks(meshes, folder):
+    for number, make in enumerate(MATRIX_OPTIMIZERS):
+        net = fully_shard(matrices(), mesh=meshes["all"])
+        save(net, feed(make(net), range(3)), folder / str(number))
+        for net in fully_shard(matrices(), mesh=meshes["grid"]), matrices():
+            load(net, second := make(net), folder / str(number))
+            assert_equals_one_process(feed(second, [3, 4]), make, range(5))
+
+
+def check_reductions_are_over_whole_tensors(meshes, folder):
+    for mesh, learner in itertools.product(on_two_and_three(meshes), (olu.LAMB(), olu.Prodigy())):
+        make = functools.partial(olu.torch.OLU, learner=learner, lr=1.0)
+        optimizer = feed(make(fully_shard(matrices(), mesh=mesh)), range(4))
+        assert_equals_one_process(optimizer, make, range(4))
+
+
 CHECKS = {name[6:]: check for name, check in globals().copy().items() if name.startswith("check_")}
 
 
@@ -405,6 +475,7 @@ def rank_main(rank, folder):
     )
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
     meshes = {"all": init_device_mesh("cpu", (RANKS,)), "grid": grid}
+    meshes["three"] = DeviceMesh("cpu", [0, 1, 2])
     results = dict.fromkeys(CHECKS, "an earlier check failed")
     try:
         for name, check in CHECKS.items():

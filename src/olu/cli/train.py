@@ -31,7 +31,7 @@ def train(
         typer.Option(
             help=f"Repeat it to compare several: {', '.join(optimizers.NAMES)}, "
             "or a learner of your own as my_rules.py:Mine.",
-            show_default=", ".join(optimizers.DEFAULT_NAMES),
+            show_default=", ".join(optimizers.RACE),
         ),
     ] = None,
     lr: Annotated[
@@ -42,7 +42,15 @@ def train(
             show_default="each optimizer's own",
         ),
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Steps for each optimizer.")] = 1000,
+    steps: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="Steps for each optimizer.",
+            show_default=f"{optimizers.STEPS}, or without --optimizer "
+            + ", ".join(map(str, optimizers.RACE.values())),
+        ),
+    ] = None,
     seed: Annotated[
         int, typer.Option(min=0, max=2**32 - 1, help="Sets the first weights and the batches.")
     ] = 0,
@@ -62,7 +70,7 @@ def train(
         bool, typer.Option("--json", help="Print only a JSON list, one object an optimizer.")
     ] = False,
 ) -> None:
-    """Train a small character-level transformer with each optimizer, and compare them."""
+    """Train a small character-level transformer with each optimizer, and race them."""
     pairs = _paired(optimizer or [], lr or [])
     if state != "full" and {name for name, _ in pairs.values()} == {"torch-adamw"}:
         raise ValueError(f"--state {state} is for olu's optimizers, and torch-adamw is not one")
@@ -81,8 +89,9 @@ def train(
             out.mkdir(parents=True, exist_ok=True)
         with _progress(hidden=as_json or rank != 0) as progress:
             for name, make in factories.items():
-                task = progress.add_task(escape(name), total=steps, loss=math.nan)
-                watched = Watched(make, steps) if monitor and rank == 0 else None
+                length = steps or (optimizers.STEPS if optimizer else optimizers.RACE[name])
+                task = progress.add_task(escape(name), total=length, loss=math.nan)
+                watched = Watched(make, length) if monitor and rank == 0 else None
                 make = watched.make_optimizer if watched else make
 
                 def show(step: language.Step, task: Any = task, watched: Any = watched) -> None:
@@ -91,7 +100,7 @@ def train(
                         watched.hook(step)
 
                 runs[name] = language.train(
-                    make, corpus, steps=steps, seed=seed, device=place, hook=show
+                    make, corpus, steps=length, seed=seed, device=place, hook=show
                 )
                 if watched:
                     logs[name] = watched.monitor.log()
@@ -102,6 +111,8 @@ def train(
             "optimizer": pairs[name][0],
             "lr": pairs[name][1],
             "loss": _finite(run.loss),
+            "steps": run.curve[-1][0],
+            "seconds": run.seconds[-1],
             "step_ms": run.step_ms,
             "optimizer_ms": run.optimizer_ms,
             "state_bytes": run.state_bytes,
@@ -113,7 +124,11 @@ def train(
         typer.echo(json.dumps(results))
     else:
         Console().print(_table(results))
-    save_curves({name: run.curve for name, run in runs.items()}, out / PLOT)
+    curves = {
+        name: [(seconds, loss) for seconds, (_, loss) in zip(run.seconds, run.curve, strict=True)]
+        for name, run in runs.items()
+    }
+    save_curves(curves, out / PLOT)
     if not as_json:
         typer.echo(f"Loss curves: {out / PLOT}")
     for name, log in logs.items():
@@ -127,7 +142,7 @@ def _paired(names: list[str], rates: list[float]) -> dict[str, tuple[str, float]
             f"{len(rates)} values of --lr do not pair with {len(names)} of --optimizer: give one "
             "rate for all, or one for each"
         )
-    names = [optimizers.canonical(name) for name in names or optimizers.DEFAULT_NAMES]
+    names = [optimizers.canonical(name) for name in names or optimizers.RACE]
     rates = rates or [optimizers.default_lr(name) for name in names]
     count = max(len(names), len(rates))
     pairs = dict.fromkeys((names[i % len(names)], rates[i % len(rates)]) for i in range(count))
@@ -164,17 +179,18 @@ def _finite(loss: float) -> float | None:
 def _table(results: list[dict[str, Any]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("optimizer", no_wrap=True)
-    for title in ("lr", "validation\nloss, nats", "step,\nms", "optimizer,\nms", "share\nof step"):
+    titles = "lr", "steps", "seconds", "validation\nloss, nats", "step,\nms", "optimizer,\nms"
+    for title in (*titles, "state,\nbytes"):
         table.add_column(title, justify="right")
-    table.add_column("state,\nbytes", justify="right")
     for row in results:
         table.add_row(
             escape(row["optimizer"]),
             f"{row['lr']:g}",
+            f"{row['steps']:,}",
+            f"{row['seconds']:.1f}",
             "diverged" if row["loss"] is None else f"{row['loss']:#.5g}",
             f"{row['step_ms']:.2f}",
             f"{row['optimizer_ms']:.3f}",
-            f"{row['optimizer_ms'] / row['step_ms']:.1%}",
             f"{row['state_bytes']:,}",
         )
     return table

@@ -37,6 +37,7 @@ class Run:
 
     loss: float  # on held-out text, after the last step
     curve: list[tuple[int, float]]  # (step, loss on held-out text), from step 0
+    seconds: list[float]  # of training, at each point of the curve
     training_losses: list[float]
     step_ms: float
     optimizer_ms: float
@@ -116,9 +117,11 @@ def train(
         scheduler.step()
         if number in evaluate_at:
             curve.append((number, _evaluate(model, optimizer, held_out)))
+    step_times[0] = statistics.median(step_times)  # the first step compiles or loads kernels
     return Run(
         loss=curve[-1][1],
         curve=curve,
+        seconds=[float(sum(step_times[:number])) for number, _ in curve],
         training_losses=losses,
         step_ms=1e3 * statistics.median(step_times),
         optimizer_ms=1e3 * statistics.median(optimizer_times),

@@ -15,11 +15,18 @@ if TYPE_CHECKING:
 
 
 class Choice(NamedTuple):
-    """A learner, and a learning rate near its best on the default text."""
+    """A learner, and settings near its best on the default text."""
 
     learner: learners.Learner
     lr: float
+    weight_decay: float = 0.0
 
+
+# These three are as `benchmarks/quality.py prose` tuned them.
+ADAMW = Choice(learners.Adam((0.9, 0.999)), 0.004, 0.1)
+MUON = Choice(learners.Muon(0.8, adjust_lr_fn="match_rms_adamw"), 0.01, 0.1)
+MATRIX_FTRL = Choice(learners.MatrixFTRL(), 0.02, 0.03)
+MUONS_REST = 1.0  # Adam's share of its rate
 
 # `benchmarks/tune_train.py` checks the rates. With an eps, rarely seen characters come to rest.
 LEARNERS = {
@@ -38,9 +45,19 @@ LEARNERS = {
     "haar-olr": Choice(learners.HaarOLR(), 0.512),
     "auto-ftrl": Choice(learners.AutoFTRL(), 0.001),
     "stride": Choice(learners.Stride(), 0.0025),
+    "lamb": Choice(learners.LAMB(), 0.02),
+    "prodigy": Choice(learners.Prodigy(), 1.0),
+    "schedule-free": Choice(learners.ScheduleFree(), 0.005),
+    "adafactor": Choice(learners.Adafactor(), 0.03),
+    "soap": Choice(learners.SOAP(), 0.005),
+    "one-sided-ftrl": Choice(learners.OneSidedFTRL(), 0.01),
+    "muon": MUON,
+    "matrix-ftrl": MATRIX_FTRL,
 }
 NAMES = ("torch-adamw", "adamw", *LEARNERS)
-DEFAULT_NAMES = ("torch-adamw", "adamw", "beta-ftrl")
+RACE = {"torch-adamw": 400, "muon": 200, "matrix-ftrl": 200}
+"""The optimizers of `olu train` when it is given none, with their steps."""
+STEPS = 1000  # of any other run
 UNTUNED_LR = 0.001  # for a user's learner
 
 
@@ -61,7 +78,7 @@ def canonical(name: str) -> str:
 def choice(name: str) -> Choice:
     """The learner of a named optimizer, and its learning rate."""
     if not user_files.is_reference(name):
-        return LEARNERS["adam" if name.endswith("adamw") else name]
+        return ADAMW if name.endswith("adamw") else LEARNERS[name]
     _, found = user_files.find(name)
     try:
         is_class = isinstance(found, type) and issubclass(found, learners.Learner)
@@ -69,7 +86,7 @@ def choice(name: str) -> Choice:
             raise TypeError("it is not an olu.Learner")
         import torch
 
-        olu.torch.OLU([torch.zeros(2, 2)], learner, UNTUNED_LR)  # a faulty rule fails here
+        olu.torch.OLU(torch.nn.Linear(2, 2), learner, UNTUNED_LR)  # a faulty rule fails here
     except Exception as error:
         raise ValueError(f"cannot use {name}: {one_line(error)}") from None
     return Choice(learner, UNTUNED_LR)
@@ -82,6 +99,7 @@ def to_compare(text: str) -> tuple[str, Any]:
     if user_files.is_reference(name := canonical(text)):
         return user_files.find(name)
     classes = {"torch-adamw": torch.optim.AdamW, "adamw": olu.torch.AdamW}
+    classes["matrix-ftrl"] = olu.torch.MatrixFTRL
     return name, classes.get(name) or LEARNERS[name].learner
 
 
@@ -91,19 +109,45 @@ def default_lr(name: str) -> float:
 
 
 def factory(name: str, lr: float, state: str = "full") -> "Callable[[nn.Module], Optimizer]":
-    """What builds a named optimizer for a model. None decays weights, so that they compare."""
+    """What builds a named optimizer for a model."""
     if not 0 <= lr < math.inf:
         raise ValueError(f"the learning rate must be finite and at least 0, not {lr}")
-    learner = choice(name).learner
+    learner: Any
+    learner, _, decay = choice(name)
 
     def make(model: "nn.Module") -> "Optimizer":
         import torch
 
-        params = model.named_parameters()
+        options: dict[str, Any] = {"weight_decay": decay, "state": state}
         if name == "torch-adamw":
-            return torch.optim.AdamW(params, lr, weight_decay=0.0)
+            params = model.named_parameters()
+            return torch.optim.AdamW(params, lr, learner.betas, weight_decay=decay, fused=True)
         if name == "adamw":
-            return olu.torch.AdamW(params, lr, weight_decay=0.0, state=state)
-        return olu.torch.OLU(params, learner, lr, state=state)
+            return olu.torch.AdamW(model, lr, learner.betas, **options)
+        if name == "matrix-ftrl":
+            return olu.torch.MatrixFTRL(model, lr, momentum=learner.momentum, **options)
+        if name == "muon":
+            return muon(model, lr, learner.momentum, **options)
+        return olu.torch.OLU(model, learner, lr, **options)
 
     return make
+
+
+def muon(
+    model: "nn.Module",
+    lr: float = 0.004,
+    momentum: float = 0.95,
+    weight_decay: float = 0.1,
+    state: str = "full",
+) -> "Optimizer":
+    """As Muon's authors advise: on the hidden matrices alone, with AdamW on the rest."""
+    hidden = {p: None for p in model.get_submodule("blocks").parameters() if p.ndim == 2}
+    others = [p for p in model.parameters() if p not in hidden]
+    groups = [
+        {"params": list(hidden)},
+        {"params": others, "matrix": False, "lr_factor": MUONS_REST},
+    ]
+    options: dict[str, Any] = {"rest": learners.Adam((momentum, 0.98)), "state": state}
+    return olu.torch.Muon(
+        groups, lr, weight_decay, momentum, adjust_lr_fn="match_rms_adamw", **options
+    )

@@ -14,7 +14,7 @@ class Size:
     layers: int = 2
     heads: int = 4
     context: int = 32
-    batch: int = 16
+    batch: int = 32
 
 
 class Block(nn.Module):

@@ -113,6 +113,8 @@ class Node:
         """The transpose."""
         if self.weak or self.op in ("transpose", "eye"):
             return self.args[0] if self.op == "transpose" else self
+        if self.dtype == "bool":
+            return apply("where", self, 1.0, 0.0).mT != 0
         return Node("transpose", self.dtype, self, axes=shapes.flipped(self.axes))
 
     T = mT
@@ -259,6 +261,8 @@ def apply(op: str, *values: Any) -> Node:
 def broadcast(value: Node, axes: Axes) -> Node:
     if value.axes == axes:
         return value
+    if value.dtype == "bool" and not value.weak:  # what passes between kernels is a float
+        return broadcast(apply("where", value, 1.0, 0.0), axes) != 0
     return Node("broadcast", value.dtype, value, weak=False, axes=axes)
 
 

@@ -56,7 +56,8 @@ class MatrixLearner(Learner):
 
     Its rule may also use `@`, `.mT`, `.shape`, `ops.eye`, `ops.eigh`, `ops.qr` and reductions along
     an axis. Tracing finds each field's shape. If it has an int field `block`, larger matrices are
-    cut into blocks of at most that side, each with a state of its own.
+    cut into blocks of at most that side, each with a state of its own. With an int field
+    `aspect` too, a thin matrix's blocks are at most `aspect * max(its short side, aspect)` long.
 
     >>> from dataclasses import dataclass
     >>> from typing import NamedTuple

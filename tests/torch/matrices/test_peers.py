@@ -49,7 +49,8 @@ def test_symmetric_products_in_strips_change_nothing():
     params = weights([(530, 900)])
     start, expected = widened(params), widened(params)
     run(olu.torch.Muon(params, 0.02, 0.0, products="float32"), 1)
-    expected[0].data += olu.play(olu.Muon(), wide(gradient(params[0], 0))[None], 0.02)[1]
+    played = olu.play(olu.Muon(), wide(gradient(params[0], 0))[None], 0.02)
+    expected[0].data += torch.from_numpy(played[1])
     assert_follows(params, expected, start)
 
 

@@ -48,7 +48,9 @@ def test_describe_counts_the_bytes_that_a_step_stores(state):
 
 
 def test_t5_and_bert():
-    t5 = transformers.T5Config(50, d_model=16, d_kv=4, d_ff=32, num_layers=1, num_heads=2)
+    t5 = transformers.T5Config(
+        vocab_size=50, d_model=16, d_kv=4, d_ff=32, num_layers=1, num_heads=2
+    )
     bert = transformers.BertConfig(
         vocab_size=50, hidden_size=16, num_hidden_layers=1, num_attention_heads=2,
         tie_word_embeddings=False,
@@ -64,7 +66,9 @@ def test_t5_and_bert():
 
 
 def test_a_resnet():
-    config = transformers.ResNetConfig(3, 8, [8, 16], [1, 1], "basic")
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic"
+    )
     model = transformers.ResNetForImageClassification(config)
     found = decided(model)
     assert found["resnet.embedder.embedder.convolution.weight"] == "8 x 147"

@@ -24,6 +24,7 @@ from torch_support import (
 
 import olu
 from olu import ops
+from olu.step.formats import FORMATS
 from olu.torch.engine.matrices import batch
 
 
@@ -101,7 +102,7 @@ LAYOUTS = {
     "transposed": ((7, 12), "transposed", 1, lambda x: [x.T]),
     "convolution": ((6, 2, 3, 3), True, 1, lambda x: [x.flatten(1)]),
     "conv1d": ((6, 2, 3), "convolution", 1, lambda x: [x.flatten(1)]),
-    "deconvolution": ((2, 6, 3, 3), "transposed convolution", 1, lambda x: [x.swapaxes(0, 1).flatten(1)]),
+    "upward": ((2, 6, 3, 3), "transposed convolution", 1, lambda x: [x.swapaxes(0, 1).flatten(1)]),
     "experts": ((3, 9, 4), True, 1, list),
     "fused": ((12, 7), True, 3, lambda x: x.chunk(3)),
     "unequal": ((7, 12), "transposed", [8, 2, 2], lambda x: x.T.split([8, 2, 2])),
@@ -145,14 +146,15 @@ def test_clipping_decay_and_an_average_surround_a_matrix_rule():
 
 
 @pytest.mark.parametrize("learner", [olu.Muon(), olu.MatrixFTRL()], ids=name_of)
-def test_compact_state_follows_the_full_one(learner):
-    full, compact = (
-        run(on(weights([(24, 40)]), learner, state=state, products="float32"), 200)
-        for state in ("full", "compact")
+@pytest.mark.parametrize(("state", "size"), [("compact", 3), ("8bit", 2)])
+def test_a_short_state_follows_the_full_one(learner, state, size):
+    full, short = (
+        run(on(weights([(24, 40)]), learner, state=name, products="float32"), 200)
+        for name in ("full", state)
     )
-    assert_follows(params_of(compact), params_of(full), weights([(24, 40)]), 0.02)
-    sizes = [sum(x.nbytes for x in o.state[params_of(o)[0]].values()) for o in (compact, full)]
-    assert sizes[0] < 0.55 * sizes[1]
+    assert_follows(params_of(short), params_of(full), weights([(24, 40)]), FORMATS[state])
+    sizes = [sum(x.nbytes for x in o.state[params_of(o)[0]].values()) for o in (short, full)]
+    assert 4 * sizes[0] / sizes[1] == pytest.approx(size, abs=0.02)
 
 
 def test_stacks_share_a_bounded_scratch_memory(monkeypatch):
@@ -172,10 +174,10 @@ def test_stacks_share_a_bounded_scratch_memory(monkeypatch):
 def test_sparse_embeddings_train_beside_the_matrices(lazy):
     def train(sparse):
         torch.manual_seed(0)
-        kind = olu.torch.LazyEmbedding if sparse and lazy else nn.Embedding
-        table = kind(30, 4) if kind is not nn.Embedding else kind(30, 4, sparse=sparse)
-        model = nn.Sequential(table, nn.Linear(4, 3)).double()
+        model = nn.Sequential(nn.Embedding(30, 4, sparse=sparse), nn.Linear(4, 3)).double()
         start, optimizer = widened(model.parameters()), olu.torch.MatrixFTRL(model)
+        if sparse and lazy:
+            olu.torch.lazy_embeddings(model, optimizer)
         for step in range(10):
             optimizer.zero_grad()
             model(torch.tensor([step, 2 * step, 29])).sin().sum().backward()
@@ -197,7 +199,7 @@ def test_a_checkpoint_of_other_blocks_is_refused_whole():
     saved["param_groups"][0]["block"] = 3
     optimizer = run(on(weights([(8, 8)])), 1)
     before = snapshot(optimizer)
-    with pytest.raises(ValueError, match="left|right"):
+    with pytest.raises(ValueError, match=r"left|right"):
         optimizer.load_state_dict(saved)
     assert_identical(snapshot(optimizer), before)
 

@@ -23,6 +23,8 @@ def regions(learner: Learner, rows: int, columns: int) -> list[Region]:
     side = getattr(learner, "block", None)
     if side is not None and (type(side) is not int or side < 1):
         raise ValueError(f"a matrix learner's block must be None or an int from 1, not {side!r}")
+    if side and (aspect := getattr(learner, "aspect", None)):
+        side = min(side, aspect * max(min(rows, columns), aspect))
     return [
         Region(r, c) for r in _runs(rows, side or rows) for c in _runs(columns, side or columns)
     ]

@@ -32,8 +32,11 @@ def feeding_decompositions(carried: Mapping[Any, Node], nodes: Sequence[Node]) -
 def symmetric(nodes: Iterable[Node]) -> set[Node]:
     """Those that are polynomials in one Gram matrix `x @ x.mT`. `nodes` are in order."""
     gram_of: dict[Node, Node] = {}
+    identities = set[Node]()  # and their multiples
     for node in nodes:
-        arrays = [arg for arg in node.args if not arg.weak and arg.op != "eye"]
+        arrays = [arg for arg in node.args if not arg.weak and arg not in identities]
+        if node.op == "eye" or (node.op == "multiply" and not arrays):
+            identities.add(node)
         gram, *others = {gram_of.get(arg) for arg in arrays} or [None]
         is_linear = node.op in ("add", "subtract", "negative") or (
             node.op == "multiply" and any(arg.weak for arg in node.args)

@@ -43,6 +43,7 @@ class Rule:
         self.is_local = not (is_matrix or any(node.op in REDUCTIONS for node in nodes))
         """Whether each coordinate plays a game of its own."""
         self.is_replayable = self.is_local and played.isdisjoint([WEIGHT, LR, WEIGHT_DECAY])
+        self.needs_only_losses = self.is_local and self.reads.isdisjoint([WEIGHT, LR, WEIGHT_DECAY])
         self.play_settings = tuple(k for k in settings if Name("setting", k) in played)
         self.does_decay, self.has_output = WEIGHT_DECAY in self.reads, "output" in graphs
         self.jumps, self.is_ftrl = any(map(_jumps, nodes)), "terms" in graphs

@@ -59,6 +59,7 @@ class MatrixFTRL(MatrixLearner):
     rate: float = 0.05
     damping: float = 0.1
     block: int = 256
+    aspect: int = 8  # or the long side of a LoRA factor would cost far more than its weights
 
     class State(NamedTuple):
         left: Value
@@ -74,6 +75,7 @@ class MatrixFTRL(MatrixLearner):
         require("rate", self.rate, 0, 0.5, "[]")
         require("damping", self.damping, 0, 1, "(]")
         require_count("block", self.block)
+        require_count("aspect", self.aspect)
 
     def initial(self, rows: Value = None, columns: Value = None) -> State:
         return self.State(ops.eye(rows), ops.eye(columns))

@@ -62,17 +62,16 @@ class Muon(MatrixLearner):
         """Of a matrix that is not tall, and whose singular values are at most 1."""
         if self.ns_steps is None:
             return inverse_root(x @ x.mT) @ x
-        a, b, c = self.ns_coefficients
+        (a, b, c), one = self.ns_coefficients, ops.eye(x.shape[-2])
         # A wide matrix takes several steps on its small Gram matrix. More than three would
         # magnify the rounding of 16-bit products, and so would more than two at first.
         most, left = (2, 3) if x.shape[-1] > 1.5 * x.shape[-2] else (1, 1), self.ns_steps
         while left:
             gram, steps = x @ x.mT, min(most[left < self.ns_steps], left)
-            whole = step = b * gram + c * (gram @ gram)  # each is short of a multiple of I
-            for done in range(1, steps):
-                half = a * gram + step @ gram
-                gram = a * half + half @ step
-                step = b * gram + c * (gram @ gram)
-                whole = a * whole + a**done * step + step @ whole
-            x, left = a**steps * x + whole @ x, left - steps
+            whole = step = a * one + b * gram + c * (gram @ gram)
+            for _ in range(steps - 1):
+                gram = step @ gram @ step
+                step = a * one + b * gram + c * (gram @ gram)
+                whole = step @ whole
+            x, left = whole @ x, left - steps
         return x

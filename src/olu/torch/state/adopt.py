@@ -23,6 +23,7 @@ from olu.torch.state.initial import constant_words, initial_fields, initial_numb
 
 # Kernels count in these too.
 _COUNTS: dict[Any, str] = {torch.float32: "float32", torch.int64: "int64"}
+_SMALL = 64 * 64  # a CPU multiplies such matrices in less time than it sets up a bfloat16 product
 
 
 def step_of(
@@ -36,9 +37,11 @@ def step_of(
     if param.matrices is None:
         return group.step(Dtypes(param.dtype, dtype, count))
     products = "float64" if param.dtype == "float64" else group.options.products
-    if products == "fastest":
-        products = "bfloat16" if multiplies_bfloat16(param.weight.device) else "float32"
     shape = shape or next((block.shape for block in param.matrices.blocks), ANY_SHAPE)
+    if products == "fastest":
+        is_small = param.weight.is_cpu and math.prod(shape) <= _SMALL
+        is_short = not is_small and multiplies_bfloat16(param.weight.device)
+        products = "bfloat16" if is_short else "float32"
     return group.step(Dtypes(param.dtype, dtype, count, products), shape)
 
 

@@ -47,13 +47,14 @@ def initial_fields(param: LocalParameter, step: Step, group: Group, axes: Axes) 
     return state
 
 
-def initial_numbers(param: LocalParameter, step: Step, group: Group) -> dict[str, torch.Tensor]:
-    """The fields that are one number for the tensor, or for each block."""
+def initial_numbers(param: LocalParameter, step: Step, group: Group) -> dict[str, Any]:
+    """The fields that are one number for the tensor, or for each of several blocks."""
     starts = _starts(param, group)
     shapes = [block.shape for block in param.matrices.blocks] if param.matrices else [ANY_SHAPE]
+    found = {key(f): [float(starts[shape][f]) for shape in shapes] for f in step.scalar_fields}
     return {
-        key(field): torch.from_numpy(np.array([starts[shape][field] for shape in shapes], float))
-        for field in step.scalar_fields
+        name: each[0] if len(each) == 1 else torch.tensor(each, dtype=torch.float64, device="cpu")
+        for name, each in found.items()
     }
 
 

@@ -98,11 +98,12 @@ class Contender:
         make, settings = self.optimizer, self.settings(values)
         if isinstance(make, Learner):
             learner, options = configured(make, settings)
-            return [OLU(model.parameters(), learner, **options)]
+            return [OLU(model, learner, **options)]
         first = next(iter(inspect.signature(make).parameters))
-        takes_module = first in ("model", "module") or not (
-            isinstance(make, type) or first in ("params", "parameters")
-        )
+        if isinstance(make, type):
+            takes_module = issubclass(make, OLU) or first in ("model", "module")
+        else:
+            takes_module = first not in ("params", "parameters")
         target = model if takes_module else model.parameters()
         made = make(target, settings) if takes_dict(make) else make(target, **settings)
         optimizers = list(made) if isinstance(made, tuple | list) else [made]
