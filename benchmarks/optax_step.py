@@ -1,4 +1,4 @@
-"""A jitted step of `olu.optax` beside `optax.adam`: update and apply, with donated buffers."""
+"""A jitted step of `olu.optax` beside Optax's own: update and apply, with donated buffers."""
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,14 @@ def rows(scale):
             f"JAX, {name}, {len(shapes)} tensors",
             stepper(olu.optax.transform(olu.Adam(), 1e-3), grads),
             {"optax.adam": stepper(optax.adam(1e-3), grads)},
+        )
+    for width, layers in [(128, 4 * scale), (768, 2)][: 2 if scale == 1 else 1]:
+        shapes = [shape for shape in transformer(width, layers, 1)[4:] if len(shape) == 2]
+        grads = [jnp.resize(noise, shape) for shape in shapes]
+        yield compare(
+            f"JAX, Muon, width {width}",
+            stepper(olu.optax.transform(olu.Muon(), 1e-3), grads),
+            {"optax.contrib.muon": stepper(optax.contrib.muon(1e-3), grads)},
         )
 
 

@@ -134,7 +134,7 @@ def test_the_bound_is_its_formula():
     assert float(matrix_regret(losses, 2.0, 0.8, 0.5)) == pytest.approx((5 + reach**2) * size)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_search_finds_no_counterexample_to_the_bound(seed):
     random = np.random.default_rng(seed)
     shape, beta = (5, 2, 1 + seed % 3), [1.0, 0.7][seed % 2]

@@ -1,6 +1,7 @@
 """Decide from a model's modules which parameters are matrices, and sort them into groups."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from olu.torch import _compat
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+_VOCABULARY = 20  # with fewer rows, a table of positions may match the classes by chance
 
 
 class Route(NamedTuple):
@@ -30,10 +32,12 @@ def routes(models: Iterable[nn.Module]) -> dict[torch.Tensor, Route]:
     found: dict[torch.Tensor, Route] = {}
     for model in models:
         modules = dict(model.named_modules())
-        heads = {_output_layer(module) for module in modules.values()}
+        heads = _heads(modules.values())
         for path, module in modules.items():
             for name, param in _own_parameters(module):
                 route = _route(module, name, param, is_head=module in heads)
+                if route.matrix and route.split == 1 and _is_fused(path, module):
+                    route = route._replace(split=3)
                 full = ".".join(
                     part for part in f"{path}.{name}".split(".") if part not in ("", "_orig_mod")
                 )
@@ -55,6 +59,21 @@ def _own_parameters(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     if parametrize.is_parametrized(module):
         own += module.parametrizations.named_parameters(prefix="parametrizations")  # type: ignore[union-attr]
     return own
+
+
+def _heads(modules: Collection[nn.Module]) -> set[Any]:
+    """Those that a model names, and its last layer if that has an output for each row of a table."""
+    layers = [module for module in modules if isinstance(module, nn.Linear)]
+    tables = {module.num_embeddings for module in modules if isinstance(module, nn.Embedding)}
+    last = (m for m in layers[-1:] if m.out_features in tables and m.out_features >= _VOCABULARY)
+    return {*map(_output_layer, modules), *last}
+
+
+def _is_fused(path: str, module: Any) -> bool:
+    """Whether an attention layer's query, key and value are one matrix, with three equal parts."""
+    sizes = [getattr(module, name, 0) for name in ("in_features", "out_features", "nx", "nf")]
+    inputs, outputs = sizes[:2] if sizes[0] else sizes[2:]
+    return 0 < 3 * inputs == outputs and bool(re.search("att|qkv|query", path.lower()))
 
 
 def _output_layer(module: Any) -> nn.Module | None:

@@ -10,6 +10,7 @@ from torch import nn
 from torch_support import run
 
 import olu
+from olu.experiments.transformer import Size, Transformer
 
 
 def decided(model, **options):
@@ -28,7 +29,7 @@ def test_gpt2():
     found = decided(gpt2())
     assert found["transformer.wte.weight"] == found["transformer.wpe.weight"] == "Adam"
     assert found["transformer.h.0.mlp.c_fc.weight"] == "64 x 16"
-    assert found["transformer.h.0.attn.c_attn.weight"] == "48 x 16"
+    assert found["transformer.h.0.attn.c_attn.weight"] == "3 of 16 x 16"
     assert sum(kind != "Adam" for kind in found.values()) == 4
 
 
@@ -65,13 +66,20 @@ def test_t5_and_bert():
             )
 
 
+def test_a_plain_language_model():
+    found = decided(Transformer(30, Size(width=16)))
+    assert found["head.weight"] == "Adam"
+    assert found["blocks.0.attention_in.weight"] == "3 of 16 x 16"
+    assert decided(nn.Sequential(nn.Linear(4, 12), nn.Linear(12, 30)))["0.weight"] == "12 x 4"
+
+
 def test_a_resnet():
     config = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic"
     )
     model = transformers.ResNetForImageClassification(config)
     found = decided(model)
-    assert found["resnet.embedder.embedder.convolution.weight"] == "8 x 147"
+    assert found["resnet.embedder.embedder.convolution.weight"] == "8 x 147, in 3 blocks"
     assert all((found[name] == "Adam") == (p.ndim == 1) for name, p in model.named_parameters())
 
 
