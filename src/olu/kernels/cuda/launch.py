@@ -13,19 +13,21 @@ import triton.language as tl
 
 from olu.kernels.cuda.source import source
 from olu.kernels.functions import lower
-from olu.kernels.program import Program
+from olu.kernels.program import JOB_WIDTH, Array, Program, assemble
 
 JOB_SIZE = 8192
 """Coordinates in a job: few enough that a small model fills a GPU. A job is 56 bytes of table."""
 
-LANES = 1024
+LANES, PER_THREAD = 512, 4
+"""Coordinates in a strip, and those of one thread: a 16-byte word of float32."""
 
 
 def launch_options(program: Program, lanes: int) -> dict[str, Any]:
     lanes = 1 if program.narrow else lanes
-    # A thread takes one 16-byte word of bfloat16, or two of float32. Without fusion a rule rounds
-    # alike in every kernel that it is part of.
-    return {"LANES": lanes, "num_warps": max(1, lanes // 256), "enable_fp_fusion": False}
+    warps = max(1, lanes // (32 * PER_THREAD))
+    tail = min(lanes, 32 * warps)  # a coordinate for each thread
+    # Without fusion a rule rounds alike in every kernel that it is part of.
+    return {"LANES": lanes, "TAIL": tail, "num_warps": warps, "enable_fp_fusion": False}
 
 
 class Launch:
@@ -44,18 +46,31 @@ class Launch:
         self._kernel = compile_kernel(lowered)
         self._arguments = (stride, *(tables[program.tables[at]] for at in lowered.tables))
         self._options = launch_options(program, lanes or LANES)
+        # Triton builds and loads a kernel at its first launch. With an empty one, any failure comes
+        # now, before a step has changed anything.
+        self._launch(self._arguments[1].new_empty((0, JOB_WIDTH), dtype=torch.int64))
 
     def __call__(self, jobs: torch.Tensor, work: int) -> None:
         """Queue the jobs on their device's current stream."""
-        if count := jobs.shape[0]:
-            # Triton launches on the current device, wherever the tensors are.
-            with torch.cuda.device(jobs.device) if jobs.is_cuda else contextlib.nullcontext():
-                self._kernel[(count,)](jobs, *self._arguments, **self._options)
+        if jobs.shape[0]:
+            self._launch(jobs)
+
+    def _launch(self, jobs: torch.Tensor) -> None:
+        # Triton launches on the current device, wherever the tensors are.
+        with torch.cuda.device(jobs.device) if jobs.is_cuda else contextlib.nullcontext():
+            self._kernel[(jobs.shape[0],)](jobs, *self._arguments, **self._options)
+
+
+def check(device: torch.device) -> None:
+    """Raise if Triton cannot build and load a kernel here, as for want of a C compiler."""
+    array = Array("cell", "float32")
+    addresses = torch.empty(0, dtype=torch.int64, device=device)
+    Launch(assemble({array: array.read() + 1}, narrow=True), {array.name: addresses})
 
 
 @functools.cache
 def compile_kernel(program: Program) -> Any:
-    """The Triton function for a lowered program. Triton builds it at its first launch."""
+    """The Triton function for a lowered program."""
     text = source(program)
     # Triton reads a kernel's source back through `inspect`, which looks in `linecache`.
     filename = f"olu-kernel-{hashlib.sha256(text.encode()).hexdigest()[:32]}.py"
