@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,7 +19,37 @@ Launch = Callable[[Any, int], None]
 
 def backend_for(device: torch.device) -> str:
     """The name of the module in `olu.kernels` that serves a device."""
-    return device.type if device.type in ("cpu", "cuda") else "eager"
+    if device.type == "cuda":
+        return "cuda" if _has_triton(device) else "eager"
+    return "cpu" if device.type == "cpu" else "eager"
+
+
+@functools.cache
+def _has_triton(device: torch.device) -> bool:
+    try:
+        _module("cuda").check(device)
+    except Exception as error:  # Triton, its C compiler and the assembler each have their own
+        warnings.warn(
+            f"Triton cannot build kernels for {device}, so olu steps it with plain torch calls, "
+            f"which are slower. Install Triton and a C compiler. The cause: {error!r}",
+            stacklevel=1,
+        )
+        return False
+    return True
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is recording this thread's work, none of which runs meanwhile."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_new_in_capture() -> None:
+    """Each replay would start it afresh, and until the first it would be uninitialised memory."""
+    if is_capturing():
+        raise RuntimeError(
+            "a CUDA graph cannot capture a step that must first make state or tables. Take an "
+            "ordinary step before, with the same parameters, gradients, options and monitor."
+        )
 
 
 class Table:
@@ -31,6 +62,7 @@ class Table:
         self._remote = device.home.type != "cpu"
         self.tensor = self._mirror
         if self._remote:
+            refuse_new_in_capture()
             self.tensor = torch.empty_like(self._mirror, device=device.home)
         self.data: Any = self.tensor if device.backend == "cuda" else self.host
         self._pushed, self._pulls = b"", 0
@@ -42,7 +74,7 @@ class Table:
         """Make `data` follow `host`, without waiting for the device."""
         if not self._remote:
             return
-        capturing = torch.cuda.is_current_stream_capturing()
+        capturing = is_capturing()
         if not (capturing or self._captured) and self._pushed == self.host.tobytes():
             return
         # A fresh pinned copy each time, as the device may not have read the last one yet.
@@ -58,7 +90,7 @@ class Table:
         if self._pulled is None:
             self._pulled = torch.zeros_like(self._mirror).pin_memory()
         self._pulls += 1
-        if self._pulls % 16 == 0 and not torch.cuda.is_current_stream_capturing():
+        if self._pulls % 16 == 0 and not is_capturing():
             self._pulled.copy_(self.tensor, non_blocking=True)
         return self._pulled.numpy()
 
@@ -134,4 +166,4 @@ class Device:
 @functools.cache
 def _module(backend: str) -> Any:
     """Imported late: Numba takes a while, and Triton comes only with CUDA builds of torch."""
-    return importlib.import_module(f"olu.kernels.{backend}" + ".launch" * (backend != "eager"))
+    return importlib.import_module(f"olu.kernels.{backend}.launch")
