@@ -1,3 +1,4 @@
+import contextlib
 import os
 import sys
 import tarfile
@@ -5,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from stand_in import StandIn
 
-from olu import cli
 from olu.torch.engine.tables import devices
 
 GPU = torch.cuda.is_available()
@@ -14,9 +15,18 @@ if not GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
-@pytest.fixture(params=["numba", "triton", "eager"])
-def device(request, monkeypatch):
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Call it with "cuda" or "mps", for a `StandIn` that lasts to the end of the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda kind: stack.enter_context(StandIn(kind, monkeypatch))
+
+
+@pytest.fixture(params=["numba", "triton", "eager", "stand-in"])
+def device(request, monkeypatch, stand_in):
     """The device to put tensors on, for each back end. Without a GPU, Triton interprets."""
+    if request.param == "stand-in":
+        return stand_in("cuda").device
     if request.param == "triton":
         pytest.importorskip("triton")
         if GPU:
@@ -38,6 +48,8 @@ def format_1(tmp_path_factory):
 @pytest.fixture
 def shell(tmp_path, monkeypatch, capsys):
     """Runs `olu SUBCOMMAND LINE` in an empty folder, for its exit status, output and errors."""
+    from olu import cli  # `make gpu` must run without its libraries
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))  # a user's file adds its folder
 

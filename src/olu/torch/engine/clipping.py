@@ -27,6 +27,7 @@ class Clipping:
         self._skipped_before = 0
         self._count: Launch | None = None
         self._scaled = self._has_norm = self.may_skip = False
+        self.is_captured = False  # a graph's replays write to the tables too
 
     def columns(self, device: Device, count: int) -> dict[Name, Column]:
         """Columns that give each of `count` tensors the shared values."""
@@ -42,11 +43,11 @@ class Clipping:
     def decide(self, has_norm: bool, loss_scale: Any, found_inf: Any) -> None:
         """Call it once `SQUARES` is known, and before the step's kernels."""
         scaled = loss_scale is not None or found_inf is not None
-        if not (has_norm or scaled or self.may_skip):
+        if not (has_norm or scaled or self.may_skip or self.is_captured):
             return
-        for table in self.tables.values() if self._has_norm and not has_norm else ():
+        for table in self.tables.values() if (self._has_norm or self.is_captured) and not has_norm else ():
             table.tensor[0].fill_(0)
-        for table in self.tables.values() if scaled or self._scaled else ():
+        for table in self.tables.values() if scaled or self._scaled or self.is_captured else ():
             _put(table.tensor[1], 1 if loss_scale is None else loss_scale)
             _put(table.tensor[2], 0 if found_inf is None else found_inf)
         self._scaled, self._has_norm = scaled, has_norm

@@ -15,6 +15,7 @@ from olu.torch.engine.averages.buffers import Buffers
 from olu.torch.engine.batch import Batch
 from olu.torch.engine.clipping import MOST_SKIPS, Clipping
 from olu.torch.engine.plan import Plan
+from olu.torch.engine.tables.devices import is_capturing, refuse_new_in_capture
 from olu.torch.groups import NOTE, Group, Learners, labelled
 from olu.torch.state.checkpoint import in_eval_mode
 
@@ -38,6 +39,8 @@ class Engine:
         self.observer: Observer | None = None
         # By their parameters. DeepSpeed steps its groups in turn, so it needs one for each.
         self.plans: dict[tuple, Plan] = {}
+        # A CUDA graph may be replayed at any time, and writes to its plan's tables and state.
+        self.captured: dict[Plan, list[torch.UntypedStorage]] = {}
         self.last_groups: list[dict] = []
         self.partitioner = distributed.partitioner()  # the wrapper that is making the optimizer
         self.buffers: Buffers | None = None
@@ -69,7 +72,7 @@ class Engine:
             try:
                 measures = self.observer.before_step(plan) if self.observer else None
                 plan.step(measures, loss_scale, found_inf)
-                if self.observer:
+                if self.observer and not is_capturing():  # which has measured nothing
                     self.observer.after_step(plan)
             finally:
                 plan.release()
@@ -142,6 +145,11 @@ class Engine:
             plan = self._new_plan(optimizer, everyone=not (gradients or any(state.values())))
 
     def _holds(self, plan: Plan, optimizer: Optimizer, gradients: bool) -> bool:
+        if is_capturing() and plan not in self.captured:
+            plan.prepare_for_capture()
+            values = (value for entry in optimizer.state.values() for value in entry.values())
+            tensors = map(distributed.local, filter(torch.is_tensor, values))
+            self.captured[plan] = [tensor.untyped_storage() for tensor in tensors]
         try:
             if not plan.refresh(optimizer.param_groups):
                 return False
@@ -151,6 +159,7 @@ class Engine:
         return is_complete and plan.hold(optimizer.state, gradients)
 
     def _new_plan(self, optimizer: Optimizer, everyone: bool) -> Plan:
+        refuse_new_in_capture()
         self.catch_up(optimizer)
         own = {id(param) for group in optimizer.param_groups for param in group["params"]}
         self.plans = {

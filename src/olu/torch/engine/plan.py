@@ -10,6 +10,7 @@ import torch
 
 from olu.compile.names import SQUARES
 from olu.compile.step import NORM, OUTPUT, Measures, Task, key
+from olu.kernels.graph import FACTORS
 from olu.step.update import has_own_output
 from olu.torch import distributed
 from olu.torch.engine.batch import Batch, Member
@@ -45,6 +46,7 @@ class Plan:
         self.groups, self.clipping, self._shared = groups, clipping, Shared(groups, clipping)
         self._kernels = [group.kernels for group in groups]
         self._others = optimizer.defaults.get("process_group")
+        self._is_captured = False
         self._schedules: dict[Task, list[tuple[list[Batch], list[Total]]]] = {}
         params = [param for group in optimizer.param_groups for param in group["params"]]
         state, allocator = optimizer.state, Allocator(len(params))
@@ -78,13 +80,24 @@ class Plan:
 
     def refresh(self, param_groups: list[dict]) -> bool:
         """Take up the groups' current values. False if they need another plan."""
-        if any(flags := list(map(Group.refresh, self.groups, param_groups))):
-            changed = list(compress(range(len(flags)), flags))
+        if any(flags := list(map(Group.refresh, self.groups, param_groups))) or self._is_captured:
+            everyone = range(len(flags))  # a replay may have put its own values in the tables
+            changed = everyone if self._is_captured else list(compress(everyone, flags))
             for number in changed:
                 if self.groups[number].kernels != self._kernels[number]:
                     return False
             self._shared.write_numbers(changed)
         return not self.idle or all(map(operator.is_, map(gradient_of, self.idle), NONES))
+
+    def prepare_for_capture(self) -> None:
+        """From now on a step writes all its numbers, so that a graph has its own."""
+        for batch in self.batches:
+            if reason := _needs_the_host(batch):
+                raise RuntimeError(
+                    f"a CUDA graph cannot capture the step of {batch.locals[0].label}: {reason}. "
+                    "Call step() outside the graph."
+                )
+        self._is_captured = self.clipping.is_captured = True
 
     def hold(self, state: Mapping[Any, Any], gradients: bool = True) -> bool:
         """Check every tensor, and keep its memory until `release`. False if the plan is stale."""
@@ -184,6 +197,19 @@ class Plan:
             make(device, step, some, [entries[member.param.param] for member in some], self._shared)
             for (_, device, step, make, *_), some in sorted(alike.items(), key=lambda kv: kv[0][0])
         ]
+
+
+def _needs_the_host(batch: Batch) -> str | None:
+    """Why a replay, which runs only the device's part of a step, would be wrong."""
+    if batch.device.backend != "cuda":
+        where = batch.locals[0].weight.device
+        return "Triton is not available" if where.type == "cuda" else f"it is on {where}"
+    if not batch.has_dense_gradients:
+        return "its gradients are sparse"
+    calls = (call for sweep in batch.step.sweeps(None) for s in sweep.stages for call in s.calls)
+    if any(op in FACTORS for call in calls for op in call.op.split(" and ")):
+        return f"{batch.step.rule.name} decomposes matrices, and the host must wait for that"
+    return None
 
 
 def _shared_numbers(members: Sequence[Member], state: Mapping) -> dict[Any, dict[str, Any]]:
