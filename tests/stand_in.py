@@ -19,8 +19,10 @@ from torch.utils._pytree import tree_leaves
 
 from olu.kernels.cpu import launch as cpu
 from olu.kernels.program import TENSOR
+from olu.torch import _compat
 from olu.torch.engine.engine import Engine
 from olu.torch.engine.tables import devices
+from olu.torch.sparse.history import History
 
 HOST = torch.device("cpu")
 unseen = torch._C.DisableTorchFunction
@@ -46,6 +48,11 @@ def storages_of(tensor):
     with unseen():
         parts = (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
         return [part.untyped_storage() for part in parts if part.layout is torch.strided]
+
+
+def _unseen(function, *args):
+    with unseen():
+        return function(*args)
 
 
 class StandIn(TorchFunctionMode):
@@ -92,7 +99,19 @@ class StandIn(TorchFunctionMode):
         }.items():
             patch.setattr(torch.cuda, name, value)
         # Lazy tables hide from modes, and a real device is none.
+        for name in ("look_up", "catch_up_all"):
+            patch.setattr(History, name, self._seeing(getattr(History, name)))
+        patch.setattr(_compat, "intercept", functools.partial(_unseen, _compat.intercept))
         patch.setattr(torch._C, "DisableTorchFunction", torch._C.DisableTorchFunctionSubclass)
+
+    def _seeing(self, function):
+        """torch turns a mode off inside the calls that it handles."""
+
+        def seen(*args):
+            with contextlib.nullcontext() if torch._C._len_torch_function_stack() else self:
+                return function(*args)
+
+        return seen
 
     def holds(self, tensor):
         return any(storage in self._memory for storage in storages_of(tensor))
@@ -222,8 +241,8 @@ class StandIn(TorchFunctionMode):
         def launch(jobs, work, alive=(tables, keep)):
             assert self.holds(jobs), "a kernel got jobs on the host"
             self.calls.append("kernel")
-            jobs = Raw(jobs)
-            run(jobs) if self._graph is None else self._graph.work.append(lambda: run(jobs))
+            call = functools.partial(run, Raw(jobs))
+            call() if self._graph is None else self._graph.work.append(call)
 
         return launch
 

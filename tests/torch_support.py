@@ -73,7 +73,7 @@ def assert_identical(ours, theirs):
         for mine, other in zip(ours, theirs, strict=True):
             assert_identical(mine, other)
     elif isinstance(ours, torch.Tensor):
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True, check_device=False)
     else:
         assert ours == theirs
 

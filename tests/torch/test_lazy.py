@@ -250,7 +250,7 @@ def test_the_history_stays_bounded():
     twins.train(600).check()
     assert twins.train(1).early.lazy_history is history
     assert history._notes.host.nbytes + history._products.host.nbytes == size
-    assert history._taken.nbytes <= 8 * ROWS
+    assert history._progress._taken.nbytes <= 8 * ROWS
 
 
 def test_misuse_is_named():

@@ -23,6 +23,7 @@ increment_version = torch._C._increment_version  # the public one only adds a Py
 version_of = operator.attrgetter("_version")
 is_zero_tensor = torch.Tensor._is_zerotensor
 sparse_parts = torch.Tensor._indices, torch.Tensor._values  # the public ones need it coalesced
+assert_on_device = torch._assert_async  # it fails a later call, so the host need not wait
 guard_holds = TensorGuards.check
 
 

@@ -18,6 +18,7 @@ from olu.torch import _compat
 from olu.torch.engine.batch import Batch, Member
 from olu.torch.engine.tables.guards import address_of, is_sparse, storage_of
 from olu.torch.engine.tables.launches import fold_jobs
+from olu.torch.sparse import on_device
 from olu.torch.sparse.coalesce import coalesce
 from olu.torch.sparse.history import History
 from olu.torch.sparse.lazy import ATOMIC, LazyParameter, LazyTensor, catch_up
@@ -41,7 +42,7 @@ class SparseBatch(Batch):
         super().__init__(device, step, members, entries, *rest)
         self._dense_jobs = split_jobs(0, 0, self.locals[0].size, device.job_size)
         self._history: History | None = None
-        self._rows: np.ndarray | None = None  # in a lazy step, the only ones to visit
+        self._rows: Any = None  # in a lazy step, the only ones to visit
         self._full_passes, self._stack = 0, contextlib.ExitStack()
 
     def hold(self, state: Mapping[Any, Any], gradients: bool = True) -> bool:
@@ -62,14 +63,12 @@ class SparseBatch(Batch):
 
         unit = BLOCK if any(word.per > 1 for word in self.step.words.values()) else 1
         dtype, size = getattr(torch, self.step.working), self.device.job_size
-        rows, width, sums = coalesce(gradient, dtype, unit, size, local.label)  # type: ignore[arg-type]
-        jobs = row_jobs(rows, np.zeros_like(rows), 0, width, size)
+        summed: Any = coalesce if param.is_cpu else on_device.coalesce
+        rows, width, sums = summed(gradient, dtype, unit, size, local.label)
         by_row = self._is_lazy and gradient.sparse_dim() == 1  # type: ignore[union-attr]
         if by_row and self._prepare_history(state[param], is_aliased):
             self._rows = rows
-        else:
-            jobs = _with_gaps(jobs, local.size, size, zeros_at=len(rows) * width)
-        self._use(jobs)
+        self._use(self._jobs(rows, width))
         sums = sums.to(getattr(torch, self.step.dtypes.gradient))
         self.point_at([sums], [storage_of(sums)], [address_of(sums)], None)
         return True
@@ -86,7 +85,17 @@ class SparseBatch(Batch):
             catch_up(self.params[0])
         super().apply(task)
 
-    def _use(self, jobs: np.ndarray) -> None:
+    def _jobs(self, rows: Any, width: int) -> Any:
+        """For these rows in a lazy step, and else for all."""
+        total, size, is_full = self.locals[0].size, self.device.job_size, self._rows is None
+        if isinstance(rows, np.ndarray):
+            jobs = row_jobs(rows, np.zeros_like(rows), 0, width, size)
+            return _with_gaps(jobs, total, size, zeros_at=len(rows) * width) if is_full else jobs
+        if is_full:
+            return on_device.all_jobs(rows, width, total, size)
+        return on_device.row_jobs(rows, on_device.is_first(rows), width, size)
+
+    def _use(self, jobs: Any) -> None:
         tables = self.tables
         tables.passes[MATRIX].set(jobs)
         tables.folds[MATRIX].set(fold_jobs(len(jobs)))

@@ -1,4 +1,4 @@
-"""A sparse gradient as distinct rows."""
+"""A sparse gradient as distinct rows, on the CPU."""
 
 import math
 
@@ -28,10 +28,7 @@ def coalesce(
     sums = values.new_empty(len(rows) * width + zeros)
     by_row, after = sums[: len(rows) * width].view(-1, width), sums[len(rows) * width :]
     after.zero_()
-    if values.is_cpu:
-        add_rows(values.numpy(), places, by_row.numpy())
-    else:  # unlike `index_add_`, this adds in the same order every time
-        by_row.zero_().index_put_((torch.from_numpy(places),), values, accumulate=True)
+    add_rows(values.numpy(), places, by_row.numpy())
     if width % unit == 0:
         return rows, width, sums
 

@@ -10,13 +10,13 @@ import torch
 
 from olu.compile.sparse.catch_up import CatchUp
 from olu.compile.sparse.series import LAST_EPS
-from olu.kernels.program import ROUND, STREAM, split_jobs
+from olu.kernels.program import ROUND, split_jobs
 from olu.torch import _compat
 from olu.torch.engine.batch import Batch
 from olu.torch.engine.tables.devices import Table
 from olu.torch.engine.tables.guards import address_of, storage_of
 from olu.torch.sparse.lazy import ATOMIC
-from olu.torch.sparse.rows import claim_behind, row_jobs
+from olu.torch.sparse.progress import DeviceProgress, Progress
 
 _AT_ONCE = 65_536  # rows, which bounds the table of jobs
 
@@ -33,10 +33,14 @@ class History:
         (member,) = batch.members
         self._tensors: list[Any] = [member.param.param, *words]
         self._addresses = list(map(address_of, self._tensors))
-        rows = len(member.param.param)
+        self._rows = rows = len(member.param.param)
         self._width = member.param.size // rows
         self.length = int(np.clip(4 * rows**0.5, 256, 32_000))
-        self._now, self._taken = 0, np.zeros(rows, np.int16)
+        if member.param.param.is_cpu:
+            self._progress = Progress(rows, self._width, device)
+        else:
+            idle = np.concatenate([np.eye(n).ravel() for n in (replay.order, replay.powers)])
+            self._progress = DeviceProgress(rows, self._width, device, idle)
 
         inputs = batch.tables.inputs | {LAST_EPS.name: device.floats(1).column([0])}
         self._note, self._notes, scalars = batch.tables.bind_head(replay.head, inputs, self.length)
@@ -51,40 +55,37 @@ class History:
         self._replay = device.bind(replay.body, inputs | scalars, lanes=lanes)
 
     @contextlib.contextmanager
-    def stepping(self, rows: np.ndarray) -> Iterator[None]:
+    def stepping(self, rows: Any) -> Iterator[None]:
         """Around a step of the given rows alone. The others will owe it."""
-        if self._now == self.length:
+        if self._progress.now == self.length:
             self.catch_up_all()
         self._catch_up(rows)
-        now = self._now
-        self._note_job.host[:, STREAM] = now
-        self._note_job.push()
+        self._progress.point(self._note_job)
         self._note(self._note_job.data, 0)
         yield
-        if self._notes.data[0, now]:  # the step was not skipped
-            self._multiply(self._notes.data[1:, now], self._products.data[:, :, : now + 1])
-            self._taken[rows] = self._now = now + 1
-            if now == 0:
+        products = self._products.data
+        notes = self._progress.advance(rows, self._notes.data, products, self._identity.data)
+        if notes is not None:
+            self._multiply(notes, products[:, :, : self._progress.now])
+            if self._progress.now == 1:
                 self._attach()
 
     @np.errstate(all="ignore")  # a product that overflows is found out where it is used
     def _multiply(self, notes: Any, products: Any) -> None:
         order, powers = self.replay.order, self.replay.powers
-        products[:, :, -1] = self._identity.data
         if powers:
             binomials = notes[order**2 :][: powers**2].reshape(powers, powers)
             products[-powers:, -1] = _dense(binomials) @ products[-powers:, -1]
         products[:] = _dense(notes[: order**2].reshape(order, order)) @ products
         if products.shape[2] % 256 == 0:  # before they turn subnormal, and slow
-            products[abs(products) < 1e-200] = 0
+            products *= abs(products) >= 1e-200
 
     def look_up(self, ids: torch.Tensor) -> None:
         """Bring the rows with these ids up to date."""
         if type(ids) is not torch.Tensor or ids.is_nested or _compat.is_observed():
             return self.catch_up_all()
         if ids.dtype in (torch.int32, torch.int64):  # torch will refuse any other, and any bad id
-            rows = np.ascontiguousarray(ids.numpy(force=True).reshape(-1), np.int64)
-            ATOMIC(self._catch_up, rows)
+            ATOMIC(self._catch_up, ids.reshape(-1))
 
     def catch_up_all(self) -> None:
         """Bring every row up to date."""
@@ -92,27 +93,28 @@ class History:
 
     def _catch_up_all(self) -> None:
         with _compat.unobserved():
-            if not self._now:
+            if not self._progress.now:
                 return
-            for first in range(0, len(self._taken), _AT_ONCE):
-                self._catch_up(np.arange(first, first + _AT_ONCE))
-            self._taken[:] = self._now = 0
+            for first in range(0, self._rows, _AT_ONCE):
+                last = min(first + _AT_ONCE, self._rows)
+                self._catch_up(torch.arange(first, last, device=self._device.home))
+            self._progress.clear()
             for tensor in self._tensors:
                 _compat.intercept(tensor, False)
                 del tensor.lazy_history
 
     def snapshot(self) -> Callable[[], None]:
         """A call that puts every row back as far behind as it is now. No step may come between."""
-        tensors, now, taken = self._tensors, self._now, self._taken.copy()
         with _compat.unobserved():
+            tensors, progress = self._tensors, self._progress.copy()
             copies = [tensor.clone() for tensor in tensors]
 
         def restore() -> None:
             with _compat.unobserved():
                 for tensor, copy in zip(tensors, copies, strict=True):
                     tensor.data.copy_(copy)
-            self._now, self._taken[:] = now, taken
-            if now:
+                self._progress = progress.copy()
+            if progress.now:
                 self._attach()
 
         return functools.partial(ATOMIC, restore)
@@ -122,14 +124,12 @@ class History:
             tensor.lazy_history = self
             _compat.intercept(tensor, True)
 
-    def _catch_up(self, ids: np.ndarray) -> None:
+    def _catch_up(self, ids: Any) -> None:
         held = list(map(storage_of, self._tensors))
         if list(map(address_of, self._tensors)) != self._addresses:
             raise RuntimeError("a lazy embedding's memory was replaced while its rows were behind")
-        rows, since = claim_behind(ids, self._taken, self._now)
-        if len(rows):
-            jobs = row_jobs(rows, since, self._now, self._width, self._device.job_size)
-            self._replay(self._device.place(jobs), 4 * len(rows) * self._width)
+        if len(jobs := self._progress.claim(ids)):
+            self._replay(jobs, 4 * len(jobs) * min(self._width, self._device.job_size))
         del held
 
 

@@ -21,9 +21,12 @@ class Jobs:
         self._device = device
         self.set(table)
 
-    def set(self, table: np.ndarray) -> None:
-        self.table = self._device.place(table)
-        self.work = int(table[:, COUNT] @ np.maximum(table[:, END], 1))
+    def set(self, table: np.ndarray | torch.Tensor) -> None:
+        if isinstance(table, torch.Tensor):  # made on a device, whose launches ignore the work
+            self.table, self.work = table, len(table)
+        else:
+            self.table = self._device.place(table)
+            self.work = int(table[:, COUNT] @ np.maximum(table[:, END], 1))
 
 
 Launches = list[tuple[Launch, Jobs]]
