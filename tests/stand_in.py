@@ -61,9 +61,9 @@ class StandIn(TorchFunctionMode):
         super().__init__()
         self.device, self.calls = torch.device(kind, 0), []
         self.waits = []  # where the host waited, since the last step began
-        self.has_float64 = kind != "mps"
+        self.may_wait = False  # a decomposition sets it
         self._memory, self._pinned = weakref.WeakSet(), weakref.WeakSet()
-        self._graph, self._may_wait, self._decomposes = None, False, False
+        self._graph, self._is_first = None, False
         self._patch_steps(patch)
         if kind == "cuda":
             self._patch_cuda(patch)
@@ -72,14 +72,14 @@ class StandIn(TorchFunctionMode):
         step, new_plan = Engine._step, Engine._new_plan
 
         def checked_step(engine, *args):
-            self.waits, self.calls, self._may_wait = [], [], False
+            self.waits, self.calls, self._is_first = [], [], False
             step(engine, *args)
             is_fused = devices.backend_for(self.device) == "cuda"
-            if is_fused and not (self._may_wait or self._decomposes):
+            if is_fused and not (self._is_first or self.may_wait):
                 assert not self.waits, f"the step waited for the device at {self.waits}"
 
         def first_step(*args, **kwargs):
-            self._may_wait = True
+            self._is_first = True
             return new_plan(*args, **kwargs)
 
         patch.setattr(Engine, "_step", checked_step)
@@ -146,7 +146,7 @@ class StandIn(TorchFunctionMode):
         return self._run(name, function, args, kwargs)
 
     def _check(self, name, args, kwargs, on_host):
-        self._decomposes |= name.startswith("linalg_")
+        self.may_wait |= name.startswith("linalg_")
         if self.device.type == "mps" and name in NOT_ON_MPS:
             raise NotImplementedError(f"the operator {name} is not implemented for MPS")
         if name == "copy_" and on_host:
@@ -202,7 +202,7 @@ class StandIn(TorchFunctionMode):
         return torch.device(device).type == self.device.type
 
     def _require_dtype(self, tensor):
-        if tensor.dtype == torch.float64 and not self.has_float64:
+        if tensor.dtype == torch.float64 and self.device.type == "mps":
             raise TypeError("MPS has no float64")
 
     def _cross(self, on_host, non_blocking):

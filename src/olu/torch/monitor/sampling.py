@@ -36,7 +36,7 @@ class Sampler:
 
 def _take(gradient: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     if not gradient.is_sparse:
-        return gradient.reshape(-1)[positions]  # MPS has no `take`
+        return gradient.take(positions)
     width = math.prod(gradient.shape[gradient.sparse_dim() :])
     indices, values = (part(gradient) for part in _compat.sparse_parts)
     listed = positions.new_zeros(len(values))
