@@ -1,14 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test browser lint bench gpu gpu-check gpu-bench
 
 demo: .venv/.olu
 	$(BIN)/olu train --out out
 
 # Two workers with the default threads each would fight over a small machine's cores.
-test: lint
+test: lint browser
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
+
+# The report pages are tested in Chromium: the system's, or else Playwright's own.
+browser: .venv/.dev
+	@if command -v chromium || command -v chromium-browser; then true; \
+	elif [ "$$(id -u)" = 0 ] && grep -qsx ID=debian /etc/os-release; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq chromium; \
+	else $(BIN)/playwright install chromium; fi >/dev/null
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -19,14 +26,15 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-gpu: .venv/.dev
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
-	$(BIN)/pytest -q tests/kernels tests/torch tests/gpu
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-		$(BIN)/pytest -q -k triton tests/kernels/test_functions.py tests/torch/test_contract.py \
-		tests/torch/test_sparse.py
-	$(BIN)/python benchmarks/tune_gpu.py
-	OLU_BENCH_DEVICE=cuda $(BIN)/python benchmarks/run.py step features models
+# These install nothing: a GPU node has its own torch, and often no network.
+gpu-check:
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) benchmarks/gpu/check.py $(ARGS)
+
+gpu-bench:
+	PYTHONPATH=src:benchmarks:$$PYTHONPATH $(PYTHON) benchmarks/gpu/targets.py $(ARGS)
+
+gpu:
+	$(MAKE) --keep-going --jobs 1 gpu-check gpu-bench
 
 .venv/.olu: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -35,6 +43,4 @@ gpu: .venv/.dev
 
 .venv/.dev: .venv/.olu
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
-	$(BIN)/pip show --quiet triton 2>/dev/null || \
-		$(BIN)/pip install --quiet "triton==3.6.0; sys_platform == 'linux'"
 	touch $@

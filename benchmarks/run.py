@@ -7,7 +7,7 @@ from pathlib import Path
 
 MODULES = [
     "step", "models", "features", "learners", "matrices", "embeddings", "monitor", "fsdp",
-    "optax_step", "play", "regret", "startup",
+    "unfused", "optax_step", "play", "regret", "startup",
 ]  # fmt: skip
 
 if __name__ == "__main__":

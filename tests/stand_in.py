@@ -88,7 +88,9 @@ class StandIn(TorchFunctionMode):
     def _patch_cuda(self, patch):
         module = devices._module
         self.triton = SimpleNamespace(JOB_SIZE=8192, Launch=self._bind, check=lambda device: None)
-        patch.setattr(devices, "_module", lambda name: self.triton if name == "cuda" else module(name))
+        patch.setattr(
+            devices, "_module", lambda name: self.triton if name == "cuda" else module(name)
+        )
         patch.setattr(devices, "_has_triton", functools.cache(devices._has_triton.__wrapped__))
         for name, value in {
             "is_initialized": lambda: True,
@@ -142,7 +144,9 @@ class StandIn(TorchFunctionMode):
             assert kwargs.get("force"), "NumPy cannot read a device's memory"
             self._wait()
             return function(*args, **kwargs).copy()
-        self._check(name, args, kwargs, [x for x, own in zip(tensors, here, strict=True) if not own])
+        self._check(
+            name, args, kwargs, [x for x, own in zip(tensors, here, strict=True) if not own]
+        )
         return self._run(name, function, args, kwargs)
 
     def _check(self, name, args, kwargs, on_host):
@@ -158,7 +162,9 @@ class StandIn(TorchFunctionMode):
             is_number = name == "__setitem__" and not isinstance(args[2], torch.Tensor)
             if on_host or is_number or any(x.dtype == torch.bool or not x.ndim for x in indices):
                 self._wait()
-        elif name in WAITING or (name == "repeat_interleave" and torch.is_tensor(args[-1]) and not kwargs):
+        elif name in WAITING or (
+            name == "repeat_interleave" and torch.is_tensor(args[-1]) and not kwargs
+        ):
             self._wait()
         elif not name.endswith("_like"):
             assert not any(x.ndim for x in on_host), f"{name} got tensors of two devices"
@@ -229,7 +235,9 @@ class StandIn(TorchFunctionMode):
         kernel = cpu.Launch(program, {name: table.array for name, table in raw.items()}, stride)
 
         def run(jobs):
-            assert all(table.storage() is not None for table in (jobs, *raw.values())), "a table was freed"
+            assert all(table.storage() is not None for table in (jobs, *raw.values())), (
+                "a table was freed"
+            )
             live = [(0, 1), *((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in self._memory)]
             starts, ends = np.array(sorted(live)).T
             for array in program.arrays:

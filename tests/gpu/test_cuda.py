@@ -142,6 +142,13 @@ def test_without_triton_a_step_is_unfused_and_says_so_once(error, stand_in):
             ours.step()
 
 
+def test_the_unfused_path_runs_there_too(cuda, monkeypatch):
+    fused = run(adamw(cuda, max_grad_norm=1.0), 3)
+    monkeypatch.setattr(devices, "backend_for", lambda device: "eager")
+    unfused = run(adamw(cuda, max_grad_norm=1.0), 3)
+    assert_follows(params_of(unfused), params_of(fused), weights(SHAPES))
+
+
 def test_ranks_reduce_on_their_own_devices(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
     mesh = SimpleNamespace(device_type="cuda")

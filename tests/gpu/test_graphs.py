@@ -8,19 +8,21 @@ from torch_support import assert_identical, gradient, params_of, snapshot, throu
 
 import olu
 
-SHAPES = ((40, 24), (40, 24), (8, 40))
+SHAPES = ((5, 9), (5, 9))
 LEARNERS = {
-    "Adam": (olu.Adam(), {}),
-    "every stage": (olu.Adam(), {"max_grad_norm": 1.0, "state": "8bit", "query": "uniform", "ema": 0.9}),
+    "Adam": (None, {}),
+    "every stage": (None, {"max_grad_norm": 1.0, "state": "8bit", "query": "uniform", "ema": 0.9}),
     "Prodigy": (olu.Prodigy(), {}),
     "Muon": (olu.Muon(), {}),
-    "MatrixFTRL": (olu.MatrixFTRL(block=16), {"max_grad_norm": 1.0}),
+    "MatrixFTRL": (olu.MatrixFTRL(block=4), {"max_grad_norm": 1.0}),
 }  # fmt: skip
 
 
 def warm(device, learner=None, lr=0.25, **options):
     """An optimizer that has stepped. Its gradients stay where they are, as a graph needs."""
-    learner, params = learner or olu.Adam(), weights(SHAPES, device=device)
+    # Such kernels as other tests have compiled.
+    params = weights(SHAPES, torch.float64 if learner else torch.float32, device)
+    learner = learner or olu.Adam()
     group = {"params": params, "matrix": isinstance(learner, olu.MatrixLearner)}
     optimizer = olu.torch.OLU([group], learner, lr, **options)
     for param in params:
@@ -108,7 +110,9 @@ def test_a_monitor_records_no_capture(cuda):
     ],
 )
 def test_what_a_replay_would_get_wrong_is_refused(case, message, cuda):
-    optimizer = warm("cpu" if case == "on the CPU" else cuda, olu.SOAP() if case == "SOAP" else None)
+    optimizer = warm(
+        "cpu" if case == "on the CPU" else cuda, olu.SOAP() if case == "SOAP" else None
+    )
     params = params_of(optimizer)
     if case == "sparse":
         params[0].grad = params[0].grad.cpu().to_sparse(1).to(cuda)

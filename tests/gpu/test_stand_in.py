@@ -18,7 +18,13 @@ def test_a_missing_push_shows(stand_in, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "wait", [bool, torch.Tensor.cpu, lambda cell: cell.__setitem__((), 1), lambda cell: cell.copy_(torch.ones(()))]
+    "wait",
+    [
+        bool,
+        torch.Tensor.cpu,
+        lambda cell: cell.__setitem__((), 1),
+        lambda cell: cell.copy_(torch.ones(())),
+    ],
 )
 def test_a_step_that_waits_fails(wait, stand_in, monkeypatch):
     optimizer = run(olu.torch.AdamW(weights(device=stand_in("cuda").device), max_grad_norm=1.0), 1)

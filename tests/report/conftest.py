@@ -5,9 +5,8 @@ import pytest
 
 @pytest.fixture(scope="session")
 def browser():
+    """The system's Chromium, or else Playwright's own. `make test` installs one."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        pytest.skip("no chromium on PATH")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:

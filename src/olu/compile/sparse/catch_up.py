@@ -17,7 +17,7 @@ from olu.compile.names import GRADIENT, WEIGHT, Name
 from olu.compile.schedule.hoisting import hoist
 from olu.compile.sparse import series
 from olu.compile.sparse.linearity import is_linear
-from olu.compile.step import Step, Traced, is_taken
+from olu.compile.step import Step, Traced, is_taken, key
 from olu.kernels.graph import Node, is_constant, lift
 from olu.kernels.program import Array, Program, assemble, scalar
 
@@ -142,6 +142,14 @@ def _matrix(idle: _IdleStep, silent: list[Name]) -> dict[tuple[Any, Any], Node]:
     return {
         (row, column): entry(row, column) for row, column in itertools.product(lasting, lasting)
     }
+
+
+@functools.lru_cache(64)
+def may_stay_zero(step: Step, zeros: frozenset[Name]) -> list[Name]:
+    """The per-tensor state whose being 0 would matter to `derive`, if these settings are 0."""
+    names = [Name("state", key(field)) for field in step.scalar_fields]
+    staying = _staying_zero(step, dict.fromkeys([GRADIENT, *zeros, *names], 0.0))
+    return [name for name in names if name in staying]
 
 
 def _staying_zero(step: Step, fixed: Mapping[Name, float]) -> dict[Name, Any]:

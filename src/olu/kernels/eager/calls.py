@@ -47,7 +47,9 @@ class Calls:
             for arg in args if at in last else ():
                 last[arg] = max(last.get(arg, 0), last[at] if op == "bitcast" else at)
         self.inputs = {at: i for at in last if (i := instructions[at]).op in _INPUTS}
-        self.last_read = max((last[at] for at, i in self.inputs.items() if i.op == "array"), default=0)
+        self.last_read = max(
+            (last[at] for at, i in self.inputs.items() if i.op == "array"), default=0
+        )
         """The position from which on a call may write to the program's arrays."""
         self.dtypes: list[torch.dtype] = []  # of the temporaries
         self.slots: dict[int, int] = {}  # the temporary of each value that differs by coordinate
@@ -69,7 +71,9 @@ class Calls:
             if op not in _INPUTS:
                 function = _PRIMITIVES.get(op) or getattr(torch, op)
                 is_cast = op in ("cast", "bitcast")
-                self._calls.append((at, functools.partial(function, dtype=dtype) if is_cast else function, args))
+                self._calls.append(
+                    (at, functools.partial(function, dtype=dtype) if is_cast else function, args)
+                )
 
     def __call__(self, values: dict[int, Any], outs: Mapping[int, Any]) -> list[torch.Tensor]:
         """`values` has each of `inputs`, and `outs` memory for each of `slots`."""

@@ -28,7 +28,9 @@ class Launch:
         self._program = program = lower(program)
         self._results = tuple(at for *_, at in program.reductions + program.stores)
         self._scalars = {
-            at: self._tables[i.value] for at, i in enumerate(program.instructions) if i.op == "scalar"
+            at: self._tables[i.value]
+            for at, i in enumerate(program.instructions)
+            if i.op == "scalar"
         }
         self._jobs: np.ndarray | None = None
         self._wanted, self._bundles = b"", list[Bundle]()
@@ -44,9 +46,14 @@ class Launch:
             self._bundles = bundles(program, jobs, np.flatnonzero(wanted), JOB_SIZE)
             self._jobs, self._wanted = jobs, wanted.tobytes()
         size = max((bundle.size for bundle in self._bundles), default=0)
-        filled, scratch = functools.cache(_filled), functools.cache(functools.partial(_scratch, size))
+        filled, scratch = (
+            functools.cache(_filled),
+            functools.cache(functools.partial(_scratch, size)),
+        )
         found = [self._run(bundle, filled, scratch) for bundle in self._bundles]
-        if parts := [part for totals in zip(*found, strict=True) for some in totals for part in some]:
+        if parts := [
+            part for totals in zip(*found, strict=True) for some in totals for part in some
+        ]:
             numbers = [number for bundle in self._bundles for number in bundle.numbers]
             totals = torch.cat(parts).numpy(force=True).reshape(-1, len(numbers))
             for (name, _, _), row in zip(program.reductions, totals, strict=True):
@@ -70,7 +77,9 @@ class Launch:
         numbers = {at: table[bundle.rounds] for at, table in self._scalars.items()}
         alike = {at: x[0] for at, x in numbers.items() if x.tobytes() == x[:1].tobytes() * len(x)}
         ones = frozenset(at for at, x in alike.items() if x == 1)
-        calls = _calls(program, self._results, ones, frozenset(at for at, x in alike.items() if x >= _TINY))
+        calls = _calls(
+            program, self._results, ones, frozenset(at for at, x in alike.items() if x >= _TINY)
+        )
 
         views = {a: bundle.views(a, self._tables[a.name].tensors) for a in program.arrays}
         device = views[program.arrays[0]][0].device

@@ -45,7 +45,9 @@ class Clipping:
         scaled = loss_scale is not None or found_inf is not None
         if not (has_norm or scaled or self.may_skip or self.is_captured):
             return
-        for table in self.tables.values() if (self._has_norm or self.is_captured) and not has_norm else ():
+        for table in (
+            self.tables.values() if (self._has_norm or self.is_captured) and not has_norm else ()
+        ):
             table.tensor[0].fill_(0)
         for table in self.tables.values() if scaled or self._scaled or self.is_captured else ():
             _put(table.tensor[1], 1 if loss_scale is None else loss_scale)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from olu.compile.names import Name
-from olu.compile.sparse.catch_up import derive
-from olu.compile.step import Task, key
+from olu.compile.sparse.catch_up import derive, may_stay_zero
+from olu.compile.step import Task
 from olu.kernels.axes import MATRIX
 from olu.kernels.program import COUNT, START, STREAM, split_jobs
 from olu.ops import BLOCK
@@ -112,15 +112,16 @@ class SparseBatch(Batch):
             if isinstance(tensor, LazyTensor)
         )
 
-    def _prepare_history(self, entry: Mapping[str, Any], is_aliased: bool) -> bool:
+    def _prepare_history(self, entry: Mapping[Any, Any], is_aliased: bool) -> bool:
         """Whether this step can be lazy."""
         group, param = self.members[0].group, self.params[0]
         numbers = {Name("setting", name): value for name, value in group.settings.items()}
-        numbers |= {Name("state", key(f)): float(entry[key(f)]) for f in self.step.scalar_fields}
         if not group.options.decoupled_weight_decay:
             decay = Name("option", "weight_decay")
             numbers[decay] = group.numbers[decay]
         zeros = frozenset(name for name, value in numbers.items() if value == 0)
+        # Reading these waits for a device. Of the built-in rules, only those with eps = 0 have any.
+        zeros |= {name for name in may_stay_zero(self.step, zeros) if entry[name.key] == 0}
         precise = group.step(self.step.dtypes._replace(weight="float64", gradient="float64"))
         if (replay := derive(self.step, precise, zeros)) is None:
             return self._give_up("its learner, options or dtype allow no exact catch-up")

@@ -22,7 +22,9 @@ class Progress:
     def claim(self, ids: Any) -> Any:
         """The jobs that bring these rows up to date, as they now count. Bad ids do no harm."""
         ids = ids.numpy(force=True) if isinstance(ids, torch.Tensor) else ids
-        behind, since = rows.claim_behind(np.ascontiguousarray(ids, np.int64), self._taken, self.now)
+        behind, since = rows.claim_behind(
+            np.ascontiguousarray(ids, np.int64), self._taken, self.now
+        )
         jobs = rows.row_jobs(behind, since, self.now, self._width, self._device.job_size)
         return self._device.place(jobs)
 

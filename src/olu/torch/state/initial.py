@@ -27,7 +27,7 @@ def initial_fields(param: LocalParameter, step: Step, group: Group, axes: Axes) 
         for field, value in values.items():
             pieces = value.view(-1).split([block.size(axes) for block in blocks])
             for piece, block in zip(pieces, blocks, strict=True):
-                piece.copy_(torch.from_numpy(np.ravel(starts[block.shape][field])))
+                piece.copy_(torch.from_numpy(np.ravel(starts[block.shape][field])).to(dtype))
         return words.encode(part, values, format)
     start, *others = ({field: own[field] for field in format.fields} for own in starts.values())
     if any(other != start for other in others):

@@ -63,7 +63,8 @@ def _decompose(
 ) -> None:
     """Only the matrices that need it: the others hold whatever was last in that memory."""
     chosen = slice(None) if needed is None or needed.all() else torch.as_tensor(needed != 0)
-    is_qr = names[0] in ("q", "r")
-    factors = ops.qr(x[chosen]) if is_qr else ops.eigh(x[chosen])
+    # MPS has no `eigh`, and its error would pass for a failure to converge.
+    matrices = x[chosen] if x.is_cuda else x[chosen].cpu()
+    factors = ops.qr(matrices) if names[0] in ("q", "r") else ops.eigh(matrices)
     for name, result in zip(names, results, strict=True):
-        result[chosen] = factors[name in ("r", "eigenvectors")]
+        result[chosen] = factors[name in ("r", "eigenvectors")].to(x.device)
