@@ -130,7 +130,7 @@ class StandIn(TorchFunctionMode):
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         here = list(map(self.holds, tensors))
         asked = kwargs.get("device")
-        if not (is_here := any(here) if asked is None else self._is_own(asked)):
+        if not (any(here) if asked is None else self._is_own(asked)):
             if any(here) and name in ("tensor", "as_tensor"):
                 return self._moved(torch.Tensor.to, (args[0], HOST), {})
             return function(*args, **kwargs)

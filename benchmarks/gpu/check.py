@@ -52,11 +52,9 @@ def run(name, pattern, chosen, deadline):
         output, status = (done.stdout + done.stderr).decode(errors="replace"), done.returncode
     except subprocess.TimeoutExpired as late:
         output, status = (late.stdout or b"").decode(errors="replace"), None
-    if status and (
-        missing := re.search(r"^E\s+ModuleNotFoundError: .* '(?!olu)(\w+)", output, re.M)
-    ):
-        if "error during collection" in output:
-            return f"skipped: needs {missing[1]}", True, []
+    missing = re.search(r"ModuleNotFoundError: No module named '(?!olu)(\w+)", output)
+    if missing and "error during collection" in output:
+        return f"skipped: needs {missing[1]}", True, []
     outcomes = re.findall(r"^\S+::(.+?) (PASSED|FAILED|ERROR|SKIPPED)", output, re.M)
     words = [f"{n} {outcome.lower()}" for outcome, n in Counter(o for _, o in outcomes).items()]
     words += {None: ["out of time"], 0: []}.get(status, [f"exit status {status}"])

@@ -137,9 +137,9 @@ def test_without_triton_a_step_is_unfused_and_says_so_once(error, stand_in):
     assert len(said) == 1 and str(error) in str(said[0].message)
     theirs = run(adamw("cpu", max_grad_norm=1.0), 3)
     assert_follows(params_of(ours), params_of(theirs), weights(SHAPES))
-    with pytest.raises(RuntimeError, match="Triton is not available"):
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            ours.step()
+    graph = torch.cuda.graph(torch.cuda.CUDAGraph())
+    with pytest.raises(RuntimeError, match="Triton is not available"), graph:
+        ours.step()
 
 
 def test_the_unfused_path_runs_there_too(cuda, monkeypatch):

@@ -30,7 +30,7 @@ def test_a_step_that_waits_fails(wait, stand_in, monkeypatch):
     optimizer = run(olu.torch.AdamW(weights(device=stand_in("cuda").device), max_grad_norm=1.0), 1)
     monkeypatch.setattr(clipping, "_put", lambda cell, value: wait(cell))
     optimizer.found_inf = 0
-    with pytest.raises(AssertionError, match="waited for the device at .*test_stand_in|clipping"):
+    with pytest.raises(AssertionError, match="the step waited for the device"):
         optimizer.step()
 
 

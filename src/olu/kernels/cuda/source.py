@@ -85,7 +85,8 @@ class _Writer:
             line("count = count.to(tl.int32)")  # and so offsets, which saves registers
             for at in () if program.repeats else map(self.number.get, program.scalars):
                 line(f"scalar{at} = tl.load(table{at} + first)")  # in a loop, it would stay there
-            for self.width in self.widths:
+            for width in self.widths:
+                self.width = width
                 for name, kind, at in program.reductions:
                     neutral = self._constant(NEUTRAL[kind], program.instructions[at].dtype)
                     line(f"total{self.number[name]}{self.width} = {neutral}")
