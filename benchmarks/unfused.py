@@ -10,7 +10,7 @@ from olu.torch.engine.tables import devices
 
 
 def rows(scale):
-    """AdamW beside torch's default, which is not fused either."""
+    """AdamW beside torch's default, and its `foreach`, which is the default on CUDA."""
     devices.backend_for = lambda device: "eager"
     for name, make in [
         ("MLP, 6 tensors", shapes.mlp),
@@ -20,7 +20,10 @@ def rows(scale):
     ]:
         if scale == 1 or make is not shapes.gpt2:
             model = Model(make(scale))
-            peers = {"torch default": torch.optim.AdamW(model.params).step}
+            peers = {
+                "torch default": torch.optim.AdamW(model.params).step,
+                "torch foreach": torch.optim.AdamW(model.params, foreach=True).step,
+            }
             yield race(f"{name}, unfused", model, olu.torch.AdamW(model.params).step, peers)
 
 

@@ -1,10 +1,13 @@
 """What the tests of `olu.torch` share: seeded tensors, and ways to compare runs."""
 
 import io
+import os
 
+import pytest
 import torch
 
 SHAPES = ((5, 7), (3,))
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
 
 
 def randn(shape, seed, dtype=torch.float64):

@@ -40,6 +40,7 @@ from torch_support import (
     assert_identical,
     give_gradients,
     gradient,
+    needs_fork,
     params_of,
     randn,
     run,
@@ -500,6 +501,7 @@ def results(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
 
 
+@needs_fork
 @pytest.mark.parametrize("name", CHECKS)
 def test_on_every_rank(name, results):
     if failures := {result[name] for result in results} - {"passed"}:

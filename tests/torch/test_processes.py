@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 
+from torch_support import needs_fork
+
 import olu
 
 # Each check runs in a new process with two threads, on enough coordinates to use both.
@@ -75,10 +77,12 @@ def python(script, cwd=None, **environment):
     assert result.returncode == 0, result.stderr
 
 
+@needs_fork
 def test_eight_processes_compile_at_once_and_then_threads_and_forks_run(tmp_path):
     python(EIGHT_AT_ONCE + THREADS_AND_FORKS, NUMBA_CACHE_DIR=str(tmp_path))
 
 
+@needs_fork
 def test_no_cache_folder_can_be_written_and_torch_has_no_openmp(tmp_path):
     shutil.copytree(olu.__path__[0], tmp_path / "olu", ignore=shutil.ignore_patterns("__pycache__"))
     # Numba tries three folders in turn, and not even root can make one where a file is.
@@ -138,6 +142,7 @@ for state in ("full", "8bit"):
     python(script, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
 
 
+@needs_fork
 def test_forked_workers_may_use_numbas_threads_after_a_step():
     script = """
 import numba, numpy

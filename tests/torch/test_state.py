@@ -8,6 +8,7 @@ import torch
 from torch_support import (
     assert_identical,
     give_gradients,
+    needs_fork,
     params_of,
     run,
     snapshot,
@@ -129,6 +130,7 @@ def test_after_a_gradient_whose_square_overflows():
     torch.testing.assert_close(*results, check_dtype=False)
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("made_by", ["olu", "the user"])
 def test_forked_workers_share_a_state_in_shared_memory(made_by):

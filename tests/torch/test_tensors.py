@@ -152,6 +152,7 @@ def test_a_step_leaves_gradients_as_they_are_and_lets_go_of_them():
     assert storage() is None
 
 
+@pytest.mark.skipif(not hasattr(mmap, "MAP_PRIVATE"), reason="needs pages that stay unallocated")
 def test_more_than_two_to_the_31_elements():
     size = 2**31 + 50_000
 
