@@ -1,10 +1,13 @@
 """What the tests of `olu.torch` share: seeded tensors, and ways to compare runs."""
 
 import io
+import os
 
+import pytest
 import torch
 
 SHAPES = ((5, 7), (3,))
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
 
 
 def randn(shape, seed, dtype=torch.float64):
@@ -73,7 +76,7 @@ def assert_identical(ours, theirs):
         for mine, other in zip(ours, theirs, strict=True):
             assert_identical(mine, other)
     elif isinstance(ours, torch.Tensor):
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True, check_device=False)
     else:
         assert ours == theirs
 
