@@ -7,7 +7,15 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from olu.kernels.cpu.strips import Cursor, Strip, shape_for
-from olu.kernels.cpu.vectors import I1, I64, Vectors, counting, flushing_subnormals, pointer_to
+from olu.kernels.cpu.vectors import (
+    I1,
+    I64,
+    REGISTER_BYTES,
+    Vectors,
+    counting,
+    flushing_subnormals,
+    pointer_to,
+)
 from olu.kernels.program import (
     CHECK_EVERY,
     COUNT,
@@ -108,19 +116,19 @@ class JobLoop:
         b, count = self.builder, self.job[COUNT]
         lanes, room, tail = shape_for(self.program)
         whole = b.and_(count, I64(-lanes))
-        # Many wide accumulators would not stay in registers.
-        sums = tail if len(self.program.reductions) > 2 else lanes
-        with self._summing(sums), self._lines(), counting(b, I64(0), whole, room * lanes) as offset:
-            vectors = self._least(b.udiv(b.sub(whole, offset), I64(lanes)), I64(room))
-            strip = Strip(self.program, Vectors(b, lanes), self._cursor(offset), room, vectors)
-            self._run(strip, begin, end)
-        if lanes == 1:
-            return
-        with self._summing(tail), self._lines(), counting(b, whole, count, tail) as offset:
-            v = Vectors(b, tail)
-            left = v.splat(b.trunc(b.sub(count, offset), ir.IntType(32)))
-            masked = Vectors(b, tail, b.icmp_signed("<", v.count_from(I64(0)), left))
-            self._run(Strip(self.program, masked, self._cursor(offset)), begin, end)
+        # One register for each sum, so that its order is the same whatever else the kernel does.
+        with self._summing(min(tail, REGISTER_BYTES // 4)), self._lines():
+            with counting(b, I64(0), whole, room * lanes) as offset:
+                vectors = self._least(b.udiv(b.sub(whole, offset), I64(lanes)), I64(room))
+                strip = Strip(self.program, Vectors(b, lanes), self._cursor(offset), room, vectors)
+                self._run(strip, begin, end)
+            if lanes == 1:
+                return
+            with counting(b, whole, count, tail) as offset:
+                v = Vectors(b, tail)
+                left = v.splat(b.trunc(b.sub(count, offset), ir.IntType(32)))
+                masked = Vectors(b, tail, b.icmp_signed("<", v.count_from(I64(0)), left))
+                self._run(Strip(self.program, masked, self._cursor(offset)), begin, end)
 
     @contextlib.contextmanager
     def _lines(self) -> Iterator[None]:

@@ -115,7 +115,7 @@ def worker(rank, store):
 
 
 def test_ddp_and_fsdp2_match_one_process_and_keep_their_bits(tmp_path):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, "-P", __file__, tmp_path / "store"]
     ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
     try:
