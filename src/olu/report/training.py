@@ -28,6 +28,7 @@ _COLUMNS = {
     "zero_share": "Zero, %",
     "uphill_share": "Uphill, %",
     "m_beta": "M",
+    "lr": "Peak rate",
     "clipped_share": "Clipped, %",
 }
 
@@ -109,6 +110,7 @@ class TrainingReport:
             "update_ratio": np.where(update == 0, 0, update / weight),
             "zero_share": mean(log.zero_share),
             "uphill_share": mean(log.uphill_share),
+            "lr": peak(log.lr),
             "m_beta": peak(log.m_beta),
             "clipped_share": mean(log.clipped_share),
         }

@@ -194,15 +194,20 @@ def test_a_million_steps_stay_bounded_and_lose_nothing():
     for first in range(0, steps, 4096):
         terms[:, TERMS.index("gradient_squares"), 0] = np.where(first == 8192, 1e4, 1)
         history.add_steps(range(first + 1, first + 4097), terms)
-        history.add_sample(np.arange(2.0 * first, 2 * first + 8192).reshape(-1, 2))
+        history.add_sample(
+            np.arange(first, first + 4096) + 1,
+            np.arange(2.0 * first, 2 * first + 8192).reshape(-1, 2),
+        )
     for step in range(3000):
-        history.add_probe(step, np.array([1.0, -2.0]), -1.0)
+        history.add_probe(step, np.array([1.0, -2.0]), -1.0, -step)
     measures, probes = history.measures(), history.ledger("probes")
     assert len(measures["steps"]) == 512 and measures["steps"][-1] == steps
     assert measures["measured"].sum(0).tolist() == [steps, steps]
     assert history.ledger("uniform")["ledger"].sum(0).tolist() == [steps, steps]
     assert measures["steps"][measures["gradient_peak"][:, 0] == 100].tolist() == [10_240, 12_288]
     assert len(probes["ledger"]) <= 512 and probes["ledger"].sum(0).tolist() == [3000, -6000]
+    assert np.array_equal(probes["loss"], -probes["ledger_steps"])
+    assert history.sample()["sample_steps"].tolist() == list(range(steps - 99, steps + 1))
     assert history.sample()["sample"][:, 0].tolist() == list(range(2 * steps - 200, 2 * steps, 2))
 
 

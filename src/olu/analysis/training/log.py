@@ -13,14 +13,17 @@ import numpy as np
 from olu.analysis.reading.arrays import Stored, open_archive
 from olu.files import write_atomically
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 2**30
 
 MEASURES = (
     "gradient_norm", "gradient_peak", "update_norm", "update_ratio", "zero_share", "uphill_share",
-    "m_beta", "clipped_share",
+    "m_beta", "clipped_share", "lr",
 )  # fmt: skip
 """The arrays with a row for each stretch of steps, and a column for each parameter."""
+
+QUANTILES = np.linspace(1, 0, 33)
+"""Those of a matrix's singular values that a spectrum holds, from the largest down."""
 
 NO_LEDGER = (
     "there is no ledger, because gradients at the ends of steps do not add up to the change in "
@@ -32,6 +35,7 @@ _MARK = "olu_monitor_version"
 
 # An array's annotation has the kind of its dtype, then its axes.
 _Measure: TypeAlias = Annotated[np.ndarray, "f", "rows", "parameters"]
+_Spectrum: TypeAlias = Annotated[np.ndarray, "f", "inspections", "matrices", "quantiles"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,14 +59,24 @@ class Log:
     uphill_share: _Measure
     m_beta: _Measure
     clipped_share: _Measure
+    lr: _Measure
 
     ledger_source: Annotated[np.ndarray, "U"]  # "probes", "uniform" or "none"
     ledger_steps: Annotated[np.ndarray, "i", "entries"]
     ledger: Annotated[np.ndarray, "f", "entries", "parameters"]
     true_change: Annotated[np.ndarray, "f", "entries"]  # of the probes' losses
+    loss: Annotated[np.ndarray, "f", "entries"]  # at each entry's last probe
 
     sample: Annotated[np.ndarray, "f", "rounds", "coordinates"]  # gradients of the latest steps
+    sample_steps: Annotated[np.ndarray, "i", "rounds"]
     sample_owner: Annotated[np.ndarray, "i", "coordinates"]
+
+    inspection_steps: Annotated[np.ndarray, "i", "inspections"]
+    units: Annotated[np.ndarray, "i", "parameters"]  # a layer's outputs, or 0 if not counted
+    dead_units: Annotated[np.ndarray, "i", "inspections", "parameters"]
+    spectrum_owner: Annotated[np.ndarray, "i", "matrices"]
+    gradient_spectrum: _Spectrum
+    update_spectrum: _Spectrum
 
     def loss_change(self) -> dict[str, float]:
         """Each parameter's share of the change in loss."""
@@ -123,13 +137,17 @@ def read_log(path: str | os.PathLike) -> Log:
         with open_archive(path) as archive:
             size = sum(stored.size for stored in archive.values())
             version = _member(archive, _MARK).tolist() if size <= MAX_BYTES else None
-            if version == VERSION:
-                return _checked({f.name: _member(archive, f.name) for f in dataclasses.fields(Log)})
+            if version in (1, VERSION):
+                arrays = _since_version_1(archive) if version == 1 else {}
+                stored = (f.name for f in dataclasses.fields(Log) if f.name not in arrays)
+                return _checked(arrays | {name: _member(archive, name) for name in stored})
     except ValueError as error:
         raise ValueError(f"{path}: the log is damaged or cut short ({error})") from None
     if version is None:
         raise ValueError(f"{path}: {size:,} bytes is past the limit of {MAX_BYTES:,} for a log")
-    raise ValueError(f"{path}: the log has version {version!r:.20}, and this olu reads {VERSION}")
+    raise ValueError(
+        f"{path}: the log has version {version!r:.20}, and this olu reads 1 to {VERSION}"
+    )
 
 
 def _member(archive: dict[str, Stored], name: str) -> np.ndarray:
@@ -138,8 +156,29 @@ def _member(archive: dict[str, Stored], name: str) -> np.ndarray:
     return archive[name].read()
 
 
+def _since_version_1(archive: dict[str, Stored]) -> dict[str, np.ndarray]:
+    """What it lacks, as not measured. Its sample is taken to end at its last measured step."""
+    sizes, steps, measured, entries, sample = (
+        np.atleast_1d(_member(archive, name))
+        for name in ("sizes", "steps", "measured", "ledger_steps", "sample")
+    )
+    last = max(len(sample), steps.max(initial=0) if steps.dtype.kind == "i" else 0)
+    nothing, spectra = np.zeros(0, np.int64), np.zeros((0, 0, len(QUANTILES)))
+    return {
+        "lr": np.full(measured.shape, np.nan),
+        "loss": np.full(entries.shape, np.nan),
+        "sample_steps": np.arange(-len(sample), 0) + last + 1,
+        "inspection_steps": nothing,
+        "units": np.zeros(sizes.shape, np.int64),
+        "dead_units": nothing.reshape(0, len(sizes)),
+        "spectrum_owner": nothing,
+        "gradient_spectrum": spectra,
+        "update_spectrum": spectra,
+    }
+
+
 def _checked(arrays: dict[str, np.ndarray]) -> Log:
-    lengths: dict[str, int] = {}
+    lengths = {"quantiles": len(QUANTILES)}
     for field in dataclasses.fields(Log):
         array, (_, kind, *axes) = arrays[field.name], get_args(field.type)
         if array.dtype.kind != kind:
@@ -158,7 +197,12 @@ def _checked(arrays: dict[str, np.ndarray]) -> Log:
         "ledger_source": str(log.ledger_source) not in ("probes", "uniform", "none")
         or (log.ledger_source == "none") != (len(log.ledger) == 0),
         "sample": not np.isfinite(log.sample).all(),
+        "sample_steps": (np.diff(log.sample_steps, prepend=0) <= 0).any(),
         "sample_owner": ((log.sample_owner < 0) | (log.sample_owner >= len(log.names))).any(),
+        "inspection_steps": (np.diff(log.inspection_steps, prepend=0) <= 0).any(),
+        "units": (log.units < 0).any(),
+        "dead_units": ((log.dead_units < 0) | (log.dead_units > log.units)).any(),
+        "spectrum_owner": not np.isin(log.spectrum_owner, np.arange(len(log.names))).all(),
     }
     for name, fault in faults.items():
         if fault:

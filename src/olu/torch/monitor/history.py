@@ -7,10 +7,10 @@ import numpy as np
 TERMS = (
     "unscale",  # 1 / loss scale, or 0 for a parameter that was not stepped
     "gradient_squares", "nonzero", "update_squares", "weight_squares", "uphill", "clipped",
-    "ledger", "m_beta",
+    "ledger", "m_beta", "lr",
 )  # fmt: skip
 """What is measured of a parameter in a step: sums over its coordinates, or for `MAXIMA` those."""
-MAXIMA = ("unscale", "m_beta")
+MAXIMA = ("unscale", "m_beta", "lr")
 
 _KEPT = ("measured", *TERMS[1:], "peak_squares")
 _CELLS = 2**18  # rows times parameters
@@ -19,16 +19,17 @@ _CELLS = 2**18  # rows times parameters
 class Timeline:
     """Entries in rows of equal width. When the rows run out, neighbours merge in pairs.
 
-    An entry is a vector. Its first `sums` values add up in a row, and the others keep their peak.
+    An entry is a vector. In a row, its first `sums` values add up, the next `peaks` keep their
+    largest, and the final `lasts` their latest.
 
-    >>> timeline = Timeline(length=2, sums=1, rows=2)
-    >>> timeline.extend(np.array([[1, 5], [2, 7], [4, 6]]))
+    >>> timeline = Timeline(sums=1, peaks=1, lasts=1, rows=2)
+    >>> timeline.extend(np.array([[1, 7, 9], [2, 5, 8], [4, 6, 3]]))
     >>> timeline.rows.tolist()
-    [[3.0, 7.0], [4.0, 6.0]]
+    [[3.0, 7.0, 8.0], [4.0, 6.0, 3.0]]
     """
 
-    def __init__(self, length: int, sums: int, rows: int) -> None:
-        self._rows, self._sums = np.zeros((rows, length)), sums
+    def __init__(self, sums: int, peaks: int, lasts: int, rows: int) -> None:
+        self._rows, self._cuts = np.zeros((rows, sums + peaks + lasts)), (sums, sums + peaks)
         self.count, self.width = 0, 1
 
     @property
@@ -42,14 +43,18 @@ class Timeline:
             self.width *= 2
         places = (self.count + np.arange(len(entries))) // self.width
         merged = self._merged(entries, np.flatnonzero(np.diff(places, prepend=-1)))
-        rows, sums = self._rows[places[0] : places[-1] + 1], self._sums
+        rows, (sums, lasts) = self._rows[places[0] : places[-1] + 1], self._cuts
         rows[:, :sums] += merged[:, :sums]
-        rows[:, sums:] = np.maximum(rows[:, sums:], merged[:, sums:])
+        rows[:, sums:lasts] = np.maximum(rows[:, sums:lasts], merged[:, sums:lasts])
+        rows[:, lasts:] = merged[:, lasts:]
         self.count += len(entries)
 
     def _merged(self, entries: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        sums, peaks = entries[:, : self._sums], entries[:, self._sums :]
-        return np.hstack([np.add.reduceat(sums, starts), np.maximum.reduceat(peaks, starts)])
+        sums, peaks, lasts = np.hsplit(entries, self._cuts)
+        ends = np.append(starts[1:], len(entries)) - 1
+        return np.hstack(
+            [np.add.reduceat(sums, starts), np.maximum.reduceat(peaks, starts), lasts[ends]]
+        )
 
 
 class History:
@@ -59,12 +64,12 @@ class History:
         self.sizes, self.owners = np.array(sizes, np.int64), owners
         count = len(sizes)
         rows = 2 * int(np.clip(_CELLS // count // 2, 16, 256))
-        self._measures = Timeline(len(_KEPT) * count + 1, (len(_KEPT) - 2) * count, rows)
-        self._probes = Timeline(count + 2, count + 1, rows)
+        self._measures = Timeline((len(_KEPT) - len(MAXIMA)) * count, len(MAXIMA) * count, 1, rows)
+        self._probes = Timeline(count + 1, 0, 2, rows)
         self._sample = np.zeros((rounds, len(owners)), np.float32)
-        self._sampled = 0
+        self._sample_steps, self._sampled = np.zeros(rounds, np.int64), 0
         self._latest: np.ndarray | None = None
-        self.has_ratio = False  # whether the learner is of the FTRL family
+        self.has_ratio = np.zeros(count, bool)  # whether the learner is of the FTRL family
 
     @np.errstate(all="ignore")  # a run that diverges is worth recording too
     def add_steps(self, steps: Sequence[int], terms: np.ndarray) -> None:
@@ -75,15 +80,16 @@ class History:
         self._measures.extend(entries)
         self._latest = entries[-1:].copy()
 
-    def add_sample(self, gradients: np.ndarray) -> None:
+    def add_sample(self, steps: np.ndarray, gradients: np.ndarray) -> None:
         """A row a step. Those with an inf or NaN are left out, as no learner could go on."""
-        gradients = gradients[np.isfinite(gradients).all(1)][-len(self._sample) :]
-        self._sample[(self._sampled + np.arange(len(gradients))) % len(self._sample)] = gradients
-        self._sampled += len(gradients)
+        kept = np.flatnonzero(np.isfinite(gradients).all(1))[-len(self._sample) :]
+        places = (self._sampled + np.arange(len(kept))) % len(self._sample)
+        self._sample[places], self._sample_steps[places] = gradients[kept], steps[kept]
+        self._sampled += len(kept)
 
     @np.errstate(all="ignore")
-    def add_probe(self, step: int, shares: np.ndarray, change: float) -> None:
-        self._probes.extend(np.concatenate([shares, [change, step]])[None])
+    def add_probe(self, step: int, shares: np.ndarray, change: float, loss: float) -> None:
+        self._probes.extend(np.concatenate([shares, [change, loss, step]])[None])
 
     def measures(self) -> dict[str, np.ndarray]:
         return self._derived(self._measures.rows)
@@ -96,19 +102,26 @@ class History:
         rows = self._measures.rows if source == "uniform" else self._probes.rows
         rows = rows[:0] if source == "none" else rows
         if source == "uniform":
-            shares, change = self._by_name(rows)["ledger"], np.full(len(rows), np.nan)
+            shares = self._by_name(rows)["ledger"]
+            change = loss = np.full(len(rows), np.nan)
         else:
-            shares, change = rows[:, :-2], rows[:, -2]
+            shares, change, loss = rows[:, :-3], rows[:, -3], rows[:, -2]
         return {
             "ledger_source": np.array(source),
             "ledger_steps": rows[:, -1].astype(np.int64),
             "ledger": shares.copy(),
             "true_change": change.copy(),
+            "loss": loss.copy(),
         }
 
     def sample(self) -> dict[str, np.ndarray]:
         kept = np.arange(max(self._sampled - len(self._sample), 0), self._sampled)
-        return {"sample": self._sample[kept % len(self._sample)], "sample_owner": self.owners}
+        kept %= len(self._sample)
+        return {
+            "sample": self._sample[kept],
+            "sample_steps": self._sample_steps[kept],
+            "sample_owner": self.owners,
+        }
 
     def _by_name(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         return dict(zip(_KEPT, np.split(rows[:, :-1], len(_KEPT), axis=1), strict=True))
@@ -119,10 +132,11 @@ class History:
         measured = kept["measured"]
         coordinates = measured * self.sizes
         taken = np.where(measured > 0, 1.0, np.nan)
-        of_ftrl = taken if self.has_ratio else np.nan
+        of_ftrl = np.where(self.has_ratio, taken, np.nan)
         return {
             "steps": rows[:, -1].astype(np.int64),
             "measured": measured.astype(np.int64),
+            "lr": kept["lr"] * taken,
             "gradient_norm": np.sqrt(kept["gradient_squares"] / measured),
             "gradient_peak": np.sqrt(kept["peak_squares"]) * taken,
             "update_norm": np.sqrt(kept["update_squares"] / measured),

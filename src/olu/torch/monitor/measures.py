@@ -28,6 +28,7 @@ def in_kernel(traced: Traced) -> dict[str, Value]:
     slope = gradient * update.sign(traced.options)
     terms = of_gradient(gradient) | of_move(traced.given.weight, outcome.move, slope)
     terms |= {"unscale": traced.unscale, "ledger": gradient * outcome.last_move}
+    terms["lr"] = traced.given.lr
     if traced.rule.is_ftrl:
         terms |= traced.rule.terms(outcome.state, traced.given)
     return {

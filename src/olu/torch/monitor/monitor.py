@@ -12,12 +12,13 @@ import torch
 from olu.analysis.training.log import MEASURES, NO_LEDGER, Log
 from olu.learners.base import require
 from olu.torch import _compat
-from olu.torch.monitor.fused import FusedWatcher
 from olu.torch.monitor.history import History
-from olu.torch.monitor.hooked import HookedWatcher
 from olu.torch.monitor.pending import Pending
-from olu.torch.monitor.probe import Probe, Prober
+from olu.torch.monitor.probing.probe import Probe, Prober
 from olu.torch.monitor.roster import Roster
+from olu.torch.monitor.watching.fused import FusedWatcher
+from olu.torch.monitor.watching.hooked import HookedWatcher
+from olu.torch.monitor.watching.inspector import Inspector
 from olu.torch.optimizer import OLU
 
 
@@ -70,10 +71,12 @@ class Monitor:
         self._prober: Prober | None = None
         self._probed = self._closed = False
         self._watcher: FusedWatcher | HookedWatcher
+        self._inspector = Inspector(model, roster, self._pending)
+        parts = roster, self._pending, self._inspector, self._cover
         if isinstance(optimizer, OLU):
-            self._watcher = FusedWatcher(optimizer, roster, self._pending, self._cover)
+            self._watcher = FusedWatcher(optimizer, *parts)
         else:
-            self._watcher = HookedWatcher(optimizer, roster, self._pending, self._cover)
+            self._watcher = HookedWatcher(optimizer, *parts)
         self._from_start = not self._watcher.uniform if probes is None else probes
         if self._from_start:
             self._prober = self._new_prober()
@@ -103,7 +106,7 @@ class Monitor:
             )
             self._prober = self._new_prober()
         shares, change, loss, evaluations = self._prober.run(closure, tolerance, max_evaluations)
-        self._pending.settled().add_probe(self._pending.steps, shares, change)
+        self._pending.settled().add_probe(self._pending.steps, shares, change, loss)
         self._probed = True
         return Probe(float(loss), float(change), float(change) - sum(shares.tolist()), evaluations)
 
@@ -156,6 +159,7 @@ class Monitor:
             **history.measures(),
             **history.ledger(self._source),
             **history.sample(),
+            **self._inspector.arrays(),
         )
 
     def save(self, path: str | os.PathLike) -> None:

@@ -1,7 +1,7 @@
 """Hold measures on their devices, and read them back many steps at a time."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ class Piece(NamedTuple):
     """A tensor from one step. Its last axis goes to these `columns`, but for any that are -1."""
 
     columns: np.ndarray
-    values: torch.Tensor
+    values: torch.Tensor | np.ndarray  # NumPy copies a few numbers sooner than torch
 
 
 class Pending:
@@ -31,6 +31,11 @@ class Pending:
         self._length = int(np.clip(_VALUES // (len(TERMS) * len(history.sizes)), 1, _STEPS))
         self._terms: list[Sequence[Piece] | None] = []
         self._samples: list[Sequence[Piece]] = []
+        self._deferred: list[Callable[[], None]] = []
+
+    def defer(self, read: Callable[[], None]) -> None:
+        """Make this call when the devices are next waited for."""
+        self._deferred.append(read)
 
     def add(self, terms: Sequence[Piece] | None, sample: Sequence[Piece]) -> None:
         """A step: its `TERMS`, if they were measured, and its sampled gradients.
@@ -46,6 +51,8 @@ class Pending:
     def settled(self) -> History:
         """The history, with every step so far. This waits for the devices."""
         history, count = self._history, len(self._terms)
+        while self._deferred:
+            self._deferred.pop(0)()
         if not count:
             return history
         terms = _gathered([t or () for t in self._terms], (len(TERMS), len(history.sizes)))
@@ -57,9 +64,9 @@ class Pending:
         with np.errstate(all="ignore"):
             factors = unscale[:, history.owners]
             sample = np.where(factors > 0, sample * factors, 0).astype(np.float32)
-        history.add_sample(sample[unscale.any(1)])  # a skipped step is no round
+        steps, taken = np.arange(self.steps - count, self.steps) + 1, unscale.any(1)
+        history.add_sample(steps[taken], sample[taken])  # a skipped step is no round
         if measured.any():
-            steps = np.arange(self.steps - count, self.steps) + 1
             history.add_steps(steps[measured].tolist(), terms[measured])
         return history
 
@@ -84,7 +91,9 @@ def _gathered(steps: Sequence[Sequence[Piece]], shape: tuple[int, ...]) -> np.nd
     for _, alike in itertools.groupby(steps, lambda step: [id(piece.columns) for piece in step]):
         run = list(alike)
         for pieces in zip(*run, strict=True):
-            values = torch.stack([piece.values for piece in pieces]).cpu()
-            rows[first : first + len(run), ..., pieces[0].columns] = values.numpy()
+            values: Any = [piece.values for piece in pieces]
+            if isinstance(values[0], torch.Tensor):
+                values = torch.stack(values).cpu().numpy()
+            rows[first : first + len(run), ..., pieces[0].columns] = values
         first += len(run)
     return rows[..., :-1]

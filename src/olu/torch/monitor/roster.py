@@ -39,7 +39,7 @@ class Roster:
         self.params: list[torch.Tensor] = list(named)
         self.names = list(named.values())
         self.sizes = list(map(_size, self.params))
-        self._columns = {id(param): column for column, param in enumerate(self.params)}
+        self._columns = {(id(p), p.shape): column for column, p in enumerate(self.params)}
 
         sampled = [p.requires_grad for p in self.params]
         each = int(np.clip(_SAMPLE_VALUES // _ROUNDS // max(sum(sampled), 1), 4, 64))
@@ -54,8 +54,8 @@ class Roster:
         self.rounds = int(np.clip(_SAMPLE_VALUES // max(len(self.owners), 1), 64, _ROUNDS))
 
     def columns(self, params: Iterable[torch.Tensor]) -> np.ndarray:
-        """Each parameter's column, or -1."""
-        columns = np.array([self._columns.get(id(param), -1) for param in params], np.int64)
+        """Each parameter's column, or -1 if it is new or has another shape now."""
+        columns = np.array([self._columns.get((id(p), p.shape), -1) for p in params], np.int64)
         if (columns < 0).any():
             warnings.warn(
                 "the optimizer has parameters that are newer than its Monitor, which leaves them "
@@ -63,6 +63,12 @@ class Roster:
                 stacklevel=1,
             )
         return columns
+
+    def has_gradient(self, column: int) -> bool:
+        """A dense one, and of the shape that the parameter had."""
+        param = self.params[column]
+        is_dense = param.grad is not None and not param.grad.is_sparse
+        return is_dense and (id(param), param.shape) in self._columns
 
     def sample_columns(self, columns: Sequence[int] | np.ndarray) -> np.ndarray:
         """Where these parameters' coordinates lie in the sample, in that order."""
@@ -89,3 +95,13 @@ def gradient_part(param: torch.Tensor) -> torch.Tensor:
 def wide(tensor: torch.Tensor) -> torch.Tensor:
     """At least float32."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def whole(values: torch.Tensor, param: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+    """The sum of all ranks' `values`, each in its shard's place along these axes of `param`."""
+    if not (peers := distributed.peers(param)):
+        return values
+    total, corner = values.new_zeros([param.shape[axis] for axis in axes]), _compat.corner(param)
+    spans = zip(axes, values.shape, strict=True)
+    total[tuple(slice(corner[axis], corner[axis] + size) for axis, size in spans)] = values
+    return distributed.reduce_over(total, peers)

@@ -1,5 +1,6 @@
 """Measure any other optimizer's steps from outside, through its step hooks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from olu.torch.monitor import measures
 from olu.torch.monitor.history import TERMS
 from olu.torch.monitor.pending import Pending, Piece, over_shards
 from olu.torch.monitor.roster import Roster, gradient_part, part, wide
-from olu.torch.monitor.sampling import Sampler
+from olu.torch.monitor.watching.inspector import Inspector
+from olu.torch.monitor.watching.sampling import Sampler
 
 EVERY = 20
 """Steps between measures: each takes a copy of the weights, and many passes over them."""
@@ -37,9 +39,11 @@ class HookedWatcher:
         optimizer: torch.optim.Optimizer,
         roster: Roster,
         pending: Pending,
+        inspector: Inspector,
         on_moving: Callable[..., None],
     ) -> None:
         self._roster, self._pending, self._on_moving = roster, pending, on_moving
+        self._inspector = inspector
         self._layout: list[Any] = []
         self._sets: list[_Set] = []
         self._signs: dict[int, int] = {}
@@ -81,16 +85,18 @@ class HookedWatcher:
             self._read_gradients(optimizer)
         terms = None
         if self._weights is not None:
+            rates = _rates(optimizer)
             terms = [
-                Piece(columns, over_shards(self._terms(optimizer, columns), peers))
+                Piece(columns, over_shards(self._terms(optimizer, columns, rates), peers))
                 for columns, _, _, peers in self._sets
             ]
+        self._inspector.finish()
         self._pending.add(terms, self._sample or ())
         self._weights, self._gradients = None, {}
 
     def _follow(self, optimizer: torch.optim.Optimizer) -> None:
         params = [param for group in optimizer.param_groups for param in group["params"]]
-        layout = [(id(param), param.device) for param in params]
+        layout = [(id(param), param.device, param.shape) for param in params]
         if layout == self._layout:
             return
         signs = [
@@ -122,6 +128,7 @@ class HookedWatcher:
         def unscaled(values: torch.Tensor) -> torch.Tensor:
             return values if scale is None else values / scale.to(values.device)
 
+        self._inspector.start()
         self._sample = [Piece(at, unscaled(sampler())) for _, at, sampler, _ in self._sets]
         for column in self._weights or ():
             if (param := self._roster.params[column]).grad is not None:
@@ -129,7 +136,9 @@ class HookedWatcher:
                 slope = gradient.sign().to(torch.int8) * self._signs[column]
                 self._gradients[column] = measures.summed(measures.of_gradient(gradient)), slope
 
-    def _terms(self, optimizer: torch.optim.Optimizer, columns: np.ndarray) -> torch.Tensor:
+    def _terms(
+        self, optimizer: torch.optim.Optimizer, columns: np.ndarray, rates: dict[int, Any]
+    ) -> torch.Tensor:
         params = self._roster.params
         device = part(params[columns[0]]).device
         dtype = torch.float32 if device.type == "mps" else torch.float64
@@ -143,6 +152,17 @@ class HookedWatcher:
                     measures.of_move(weight, part(params[column]) - weight, slope)
                 )
                 sums["unscale"] = one
+                sums["lr"] = one * rates[id(params[column])]
                 terms[:, at] = torch.stack([sums.get(name, zero) for name in TERMS])
         found_inf = getattr(optimizer, "found_inf", None)
         return terms if found_inf is None else terms.where(found_inf.to(device) == 0, 0)
+
+
+def _rates(optimizer: torch.optim.Optimizer) -> dict[int, Any]:
+    """By each parameter's id. Some optimizers have none, and some keep it on a device."""
+    rates = {}
+    for group in optimizer.param_groups:
+        rate = math.nan if group.get("lr") is None else group["lr"]
+        rate = rate.reshape(()) if isinstance(rate, torch.Tensor) else rate
+        rates |= dict.fromkeys(map(id, group["params"]), rate)
+    return rates

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from olu.torch import _compat, distributed
-from olu.torch.monitor import isolation
-from olu.torch.monitor.quadrature import Integral, Point, integrate
+from olu.torch.monitor.probing import isolation
+from olu.torch.monitor.probing.quadrature import Integral, Point, integrate
 from olu.torch.monitor.roster import gradient_part, part, wide
 
 _CHUNK = 2**20  # values, which bounds the temporaries
