@@ -43,7 +43,9 @@ def analyze(
     if isinstance(gradients, Log):
         if learners or path is not None:
             raise ValueError("a log takes no learners or path: analyze log.gradients(name) instead")
-        return TrainingReport(gradients, None if betas is BETAS else checked_betas(betas))
+        if betas is not BETAS:
+            raise ValueError("a log cannot tell which beta trains best: race them with olu.compare")
+        return TrainingReport(gradients)
     return Analysis(**vars(compare(gradients, learners, betas, path)))
 
 

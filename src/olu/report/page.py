@@ -97,7 +97,15 @@ class Section:
     badge: Badge | None = None
 
 
-Block: TypeAlias = str | Table | Plot | Formula | Note | Section
+@dataclass(frozen=True)
+class Details:
+    """Blocks that are hidden until the reader opens them."""
+
+    summary: str
+    blocks: Sequence["Block"]
+
+
+Block: TypeAlias = str | Table | Plot | Formula | Note | Section | Details
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,21 @@
 """The report on a monitor's log: where the loss went, in words and tables."""
 
-import functools
 import math
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from olu.analysis.training.findings import Finding, findings
+from olu.analysis.training.folding import by_role
 from olu.analysis.training.layers import by_layer
-from olu.analysis.training.log import MEASURES, NO_LEDGER, Log
-from olu.analysis.training.replay import BETAS, LEAST_ROUNDS, RIVALS, Replay, replay
-from olu.report.page import Badge, Block, Note, Page, Section, Table, show
+from olu.analysis.training.log import MEASURES, NO_LEDGER, QUANTILES, Log
+from olu.report.page import Badge, Block, Details, Note, Page, Section, Table, show
 
-CAVEAT = (
-    "A replay holds the gradients fixed. Another beta would have met other gradients, so this "
-    "ranks learners as predictors of the next gradient, and is no forecast of a re-run."
-)
+_VERDICTS = 3  # findings on the first screen
 _LISTED = 20  # layers in the terminal
 
+_OPTIONAL = "m_beta", "clipped_share", "lr"  # not every optimizer has them
 _COLUMNS = {
     "gradient_norm": "Gradient norm",
     "gradient_peak": "Its peak",
@@ -36,25 +32,22 @@ _COLUMNS = {
 class TrainingReport:
     """Prints as a summary, displays in a notebook and saves as a page. `olu.analyze` makes one."""
 
-    def __init__(self, log: Log, betas: Sequence[float] | None = None) -> None:
-        self.log, self.layers, self._betas = log, by_layer(log), tuple(betas or BETAS)
+    def __init__(self, log: Log) -> None:
+        self.log, self.layers = log, by_layer(log)
+        self.roles = by_role(self.layers.names, self.layers.sizes)
         self.findings: list[Finding] = findings(log)
         self.has_ledger = str(log.ledger_source) != "none"
         with np.errstate(invalid="ignore"):
-            self._shares = self.layers.ledger.sum(0)
-            self._total = float(self._shares.sum())
-
-    @functools.cached_property
-    def replay(self) -> Replay | None:
-        return replay(self.log, self._betas)
+            self._total = float(self.layers.ledger.sum())
 
     def lead(self) -> str:
         log = self.log
-        steps = max([0, *log.steps[-1:], *log.ledger_steps[-1:], len(log.sample)])
-        exact = steps in (len(log.sample), log.measured.sum(0).max(initial=0))
+        steps = max([0, *log.steps[-1:], *log.ledger_steps[-1:], *log.sample_steps[-1:]])
+        frozen = log.sizes[~log.trainable].sum()
         opening = (
-            f"{'' if exact else 'At least '}{_counted(steps, 'step')} of {log.optimizer}, on "
-            f"{_counted(log.sizes.sum(), 'weight')} in {_counted(len(self.layers.names), 'layer')}."
+            f"{_counted(steps, 'step')} of {log.optimizer}, on "
+            f"{_counted(log.sizes.sum(), 'weight')}{f' ({frozen:,} frozen)' * bool(frozen)} in "
+            f"{_counted(len(self.layers.names), 'layer')}."
         )
         if not self.has_ledger:
             return opening
@@ -68,14 +61,19 @@ class TrainingReport:
             f"remainder of {show(log.remainder)}."
         )
 
-    def ledger(self) -> Table:
-        """Each layer's share, from the one that lowered the loss most."""
-        layers, shares = self.layers, self._shares
-        rises = np.maximum(layers.ledger, 0).sum(0)
+    @np.errstate(invalid="ignore")
+    def ledger(self, folded: bool = False) -> Table:
+        """Each layer's share, from the one that lowered the loss most. `folded` adds up repeats."""
+        layers = self.layers
+        names, columns = layers.names, [layers.sizes, layers.ledger.sum(0)]
+        columns.append(np.maximum(layers.ledger, 0).sum(0))
+        if folded:
+            names, columns = self.roles.names, list(map(self.roles.total, columns))
+        sizes, shares, rises = columns
         rows = [
             [
-                layers.names[at],
-                int(layers.sizes[at]),
+                names[at],
+                int(sizes[at]),
                 shares[at],
                 round(100 * float(shares[at]) / self._total, 1) if self._total else None,
                 rises[at],
@@ -117,13 +115,12 @@ class TrainingReport:
 
     def measures(self) -> Table:
         overall = self.overall()
-        shown = [
-            name
-            for name in MEASURES
-            if name not in ("m_beta", "clipped_share") or (overall[name] > 0).any()
-        ]
+        shown = [name for name in MEASURES if name not in _OPTIONAL or (overall[name] > 0).any()]
+        log = self.log
+        dead = log.dead_units[-1] if len(log.dead_units) else np.zeros_like(log.units)
+        dead = np.where(log.units > 0, dead.astype(object), None)
         rows = [
-            [name, *(_cell(measure, overall[measure][at]) for measure in shown)]
+            [name, *(_cell(measure, overall[measure][at]) for measure in shown), dead[at]]
             for at, name in enumerate(self.log.names.tolist())
             if self.log.measured[:, at].any()
         ]
@@ -133,51 +130,49 @@ class TrainingReport:
         )
         if "m_beta" in shown:
             caption += " M is the largest |m| / √V, which the regret bounds grow with."
-        return Table(["Parameter", *map(_COLUMNS.__getitem__, shown)], rows, caption)
+        return Table(["Parameter", *map(_COLUMNS.__getitem__, shown), "Dead units"], rows, caption)
 
-    def advice(self, replay: Replay) -> Table:
-        rivals = np.array(list(replay.by_rival.values()))
-        rows = [
-            [layer, beta, round(replay.by_beta[:, at].max(), 3), list(RIVALS)[best], round(gain, 3)]
-            for at, ((layer, beta), best, gain) in enumerate(
-                zip(replay.best_betas.items(), rivals.argmax(0), rivals.max(0), strict=True)
-            )
-        ]
-        return Table(["Layer", "Best β", "Its gain", "Best other learner", "Its gain"], rows)
+    def spectra(self) -> dict[str, dict[str, float]]:
+        """By matrix, its median singular value over its largest, at a typical inspection."""
+        log, middle = self.log, len(QUANTILES) // 2
+        both = np.stack([log.gradient_spectrum, log.update_spectrum], -1)[:, :, middle]
+        found = {}
+        for at, owner in enumerate(log.spectrum_owner):
+            if len(pairs := both[np.isfinite(both[:, at]).all(1), at]):
+                gradient, update = np.median(pairs, axis=0).tolist()
+                found[str(log.names[owner])] = {"gradient": gradient, "update": update}
+        return found
 
     def page(self) -> Page:
         from olu.report import training_plots as plots  # Matplotlib is slow to load
 
-        log, flagged = self.log, [name for found in self.findings for name in found.layers]
+        log, layers = self.log, self.layers
+        blocks: list[Block] = [*self._verdict(), plots.overview(log, layers, self.roles)]
+        if len(self.findings) > _VERDICTS or any(len(f.layers) > 2 for f in self.findings):
+            blocks.append(
+                Details(f"{_counted(len(self.findings), 'finding')}, in full", [self._findings()])
+            )
+
         ledger: list[Block] = [Note("Not recorded.", f"{NO_LEDGER[0].upper()}{NO_LEDGER[1:]}.")]
         if self.has_ledger:
-            ledger = [_HOW[str(log.ledger_source)], *plots.ledger(log, self.layers), self.ledger()]
-        measures: list[Block] = ["No step was measured."]
+            ledger = [_HOW[str(log.ledger_source)], *plots.ledger(log, layers, self.roles)]
+            tables = {"Each layer's share": self.ledger()}
+            if len(self.roles.names) < len(layers.names):
+                tables = {"The shares, with repeated layers added up": self.ledger(True)} | tables
+            ledger += [Details(title, [table]) for title, table in tables.items()]
+        blocks.append(Section("The ledger", ledger, "ledger"))
+
         if log.measured.any():
-            measures = [plots.measures(log, self.layers, flagged), self.measures()]
-        betas: list[Block] = [
-            f"A replay needs {LEAST_ROUNDS} steps of gradients that are not all 0."
-        ]
-        if self.replay:
-            betas = [
-                Note("Not advice on which beta to train with.", CAVEAT),
-                f"Learners replay the last {len(log.sample):,} gradients of "
-                f"{_counted(len(log.sample_owner), 'coordinate')}, with updates clipped to "
-                "[-1, 1]. A gain of 1 means knowing each next gradient's sign, and 0 is no better "
-                "than standing still.",
-                plots.gains(self.replay),
-                self.advice(self.replay),
-            ]
-        return Page(
-            "Where the loss went",
-            self.lead(),
-            [
-                Section("Findings", [self._findings_block()], "findings"),
-                Section("The ledger", ledger, "ledger"),
-                Section("Gradients and updates", measures, "measures"),
-                Section("Which beta suits each layer", betas, "beta"),
-            ],
-        )
+            flagged = [name for found in self.findings for name in found.layers]
+            table = Details("Each parameter's measures", [self.measures()])
+            measures = [plots.measures(log, layers, flagged), table]
+            blocks.append(Section("Gradients and updates", measures, "measures"))
+        if spectra := self.spectra():
+            rows = [[name, *pair.values()] for name, pair in spectra.items()]
+            caption = "The median singular value over the largest, at a typical inspection."
+            table = Details("Each matrix", [Table(["Matrix", "Gradient", "Update"], rows, caption)])
+            blocks.append(Section("Singular values", [plots.spectra(log), table], "spectra"))
+        return Page("Where the loss went", self.lead(), [*blocks, Note(*_TUNING, "plain")])
 
     def save(self, path: str | os.PathLike) -> None:
         """Write one self-contained HTML page."""
@@ -198,20 +193,17 @@ class TrainingReport:
                 | {measure: _finite(values[at]) for measure, values in overall.items()}
                 for at, name in enumerate(log.names.tolist())
             },
-            "best_betas_in_replay": self.replay.best_betas if self.replay else {},
+            "median_singular_values": self.spectra(),
         }
 
     def _repr_html_(self) -> str:
         return self.page()._repr_html_()
 
     def __repr__(self) -> str:
-        lines = [
-            f"{kind.capitalize()}{': ' * bool(layers)}{_few(layers)}. {text}"
-            for kind, layers, text in self.findings
-        ]
+        lines = [f"{_heading(found)} {found.text}" for found in self.findings]
         lines = [self.lead(), "", *(lines or [self._all_clear()]), ""]
         if self.has_ledger:
-            rows = [f"{show(row[2]):>14}  {row[0]}" for row in self.ledger().rows]
+            rows = [f"{show(row[2]):>14}  {row[0]}" for row in self.ledger(folded=True).rows]
             if len(rows) > _LISTED:
                 rows[_LISTED // 2 : -_LISTED // 2] = [f"{'...':>14}"]
             lines += ["Change in loss  Layer", *rows]
@@ -223,17 +215,30 @@ class TrainingReport:
     def _all_clear(self) -> str:
         if not self.log.measured.any():
             return "No step was measured."
-        harm = ", or raised the loss by much" * self.has_ledger
-        return f"No layer lacked gradients{',' if harm else ' or'} took outsized steps{harm}."
+        found = "a rate that is far off, a dead layer" if len(self.log.inspection_steps) else ""
+        found = found or "a gradient that stopped"  # a log of version 1 counts no units
+        harm = "one that raised the loss" if self.has_ledger else "outsized steps"
+        return f"There is no sign of {found} or {harm}."
 
-    def _findings_block(self) -> Block:
+    def _verdict(self) -> list[Note]:
+        """A few findings, of as many kinds as there is room for."""
         if not self.findings:
-            return self._all_clear()
+            if not self.log.measured.any():
+                return [Note("No verdict.", self._all_clear(), "plain")]
+            return [Note("No fault found.", self._all_clear(), "good")]
+        kinds = [found.kind for found in self.findings]
+        order = sorted(range(len(kinds)), key=lambda at: kinds.index(kinds[at]) < at)
+        return [
+            Note(_heading(self.findings[at], 2), self.findings[at].text, "warn" if at else "bad")
+            for at in sorted(order[:_VERDICTS])
+        ]
+
+    def _findings(self) -> Table:
         rows = [
-            [Badge(found.kind, "warn" if at else "bad"), _few(found.layers), found.text]
+            [Badge(found.kind, "warn" if at else "bad"), _few(found.layers, 40), found.text]
             for at, found in enumerate(self.findings)
         ]
-        caption = "Start at the top: one fault often causes the others." * (len(rows) > 1)
+        caption = "Start at the top: one fault often causes the others."
         return Table(["What", "Where", "Evidence"], rows, caption)
 
     def _marked(self, rows: list[list[Any]]) -> list[int]:
@@ -241,6 +246,10 @@ class TrainingReport:
         return [at for at, row in enumerate(rows) if row[0] in flagged]
 
 
+_TUNING = (
+    "To choose a rate, a beta or an optimizer,",
+    "race them with olu.compare. One run cannot tell what another would have done.",
+)
 _HOW = {
     "probes": "Each probe integrated its batch's gradient along the straight line from the weights "
     "at the probe before. A layer's share is its part of that integral, weight decay included.",
@@ -250,12 +259,18 @@ _HOW = {
 }
 
 
-def _cell(measure: str, value: float) -> float:
+def _cell(measure: str, value: float) -> float | None:
+    if math.isnan(value) and measure in _OPTIONAL:
+        return None
     return round(100 * value, 1) if measure.endswith("_share") else float(f"{value:.3g}")
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * int(count != 1)}"
+
+
+def _heading(found: Finding, most: int = 6) -> str:
+    return f"{found.kind.capitalize()}{': ' * bool(found.layers)}{_few(found.layers, most)}."
 
 
 def _few(names: list[str], most: int = 6) -> str:

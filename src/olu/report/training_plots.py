@@ -8,52 +8,117 @@ import numpy as np
 from matplotlib.collections import LineCollection
 from matplotlib.colors import SymLogNorm
 
+from olu.analysis.training.folding import Groups, by_depth
 from olu.analysis.training.layers import Layers
-from olu.analysis.training.log import Log
-from olu.analysis.training.replay import Replay
+from olu.analysis.training.log import QUANTILES, Log
 from olu.report import plots
 from olu.report.page import Plot
 
-_NAMED = 5  # lines with a colour and a name
-_ROWS, _STRETCHES = 40, 48  # of the map
+_NAMED, _BARS = 5, 7  # lines with a colour and a name, and layers on the first screen
+_ROWS, _STRETCHES = 16, 48  # of the map
 _POINTS, _LINES = 128, 60
 _FAINT = "#c4c9ce"
+_FLOOR = 1e-3  # Singular values come from a Gram matrix in float32, so smaller ones are noise.
 
 
 @np.errstate(all="ignore")
-def ledger(log: Log, layers: Layers) -> list[Plot]:
-    entries = _gaps(layers.ledger)
-    steps = np.concatenate([[0], log.ledger_steps])
-    so_far = np.vstack([np.zeros(len(layers.names)), entries.cumsum(0)])
-    order = np.argsort(-np.abs(np.nan_to_num(so_far)).max(0), kind="stable")
-    with plots.panels(2, height=3.5) as (whole, each):
-        whole.plot(steps, so_far.sum(1), color="#444444", label="all layers")
-        if log.ledger_source == "probes":
-            true = _gaps(log.true_change).cumsum()
-            whole.plot(steps[1:], true, "o", color="#444444", mfc="white", label="true change")
-        whole.set(xlabel="step", ylabel="change in loss so far", title="The whole model")
-        whole.legend()
-        _lines(each, steps, so_far, layers.names, order[:_NAMED].tolist())
-        each.set(xlabel="step", title="Each layer")
-        _legend(each)
-        curves = _embed(whole, "The layers with the largest shares are named.")
+def overview(log: Log, layers: Layers, roles: Groups) -> Plot:
+    with plots.panels(3, height=2.75, width_ratios=[1, 1, 1.6]) as (loss, rate, bars):
+        loss.figure.get_layout_engine().set(wspace=0.06)
+        _loss(loss, log)
+        _rate(rate, log)
+        if len(log.ledger):
+            _bars(bars, roles.names, roles.total(layers.ledger.sum(0)))
+            bars.set_title("Largest shares of the change in loss")
+        else:
+            squares = roles.total(layers.gradient_norm**2).sum(0) / len(log.steps)
+            _bars(bars, roles.names, np.sqrt(squares), signed=False)
+            bars.set_title("Largest gradient norms")
+        caption = "The loss, the learning rate, and the layers that mattered most."
+        folds = len(roles.names) < len(layers.names)
+        return _embed(loss, caption + " A range such as [0-5] adds up repeated layers." * folds)
 
-    shown = np.sort(order[:_ROWS])
-    starts = _starts(len(entries), _STRETCHES)
-    cells = np.add.reduceat(entries, starts)[:, shown].T
+
+def _loss(axes: Any, log: Log) -> None:
+    if not len(log.ledger):
+        return _blank(axes, "Loss", "Call monitor.probe\nto record it")
+    if np.isfinite(log.loss).any():
+        values, title = np.append(log.loss[0] - log.true_change[0], log.loss), "Loss at the probes"
+    else:
+        changes = log.true_change if log.ledger_source == "probes" else log.ledger.sum(1)
+        values, title = np.append(0, changes.cumsum()), "Change in loss"
+    if not np.isfinite(values := _gaps(values))[1:].any():
+        return _blank(axes, "Loss", "It was never finite")
+    axes.plot(np.append(0, log.ledger_steps), values, marker="o" if len(values) < 30 else "")
+    is_wide = np.nanmax(values) > 30 * np.nanmin(values) > 0
+    axes.set(title=title, xlabel="step", yscale="log" if is_wide else "linear")
+
+
+def _rate(axes: Any, log: Log) -> None:
+    """A line for each schedule. A parameter that misses steps would seem to have its own."""
+    rates = _gaps(log.lr)
+    known = np.isfinite(rates).sum(0)
+    if not known.any():
+        return _blank(axes, "Learning rate", "Not recorded")
+    peaks = np.nanmax(rates[:, known > 0], axis=0)
+    order = np.argsort(-known[known > 0], kind="stable")
+    _, firsts = np.unique(peaks[order], return_index=True)
+    shown = rates[:, known > 0][:, order[firsts[::-1][_starts(len(firsts), _LINES)]]]
+    for line in shown.T:
+        taken = np.isfinite(line)
+        axes.plot(
+            log.steps[taken], line[taken], "o-" if taken.sum() < 3 else "-", c=plots.COLORS[0]
+        )
+    axes.set(title="Learning rate" + ", by group" * (len(firsts) > 1), xlabel="step")
+    if peaks.max() > 30 * peaks.min() > 0:
+        axes.set_yscale("log")
+    elif (top := peaks.max()) > 0:
+        axes.set_ylim(0, 1.08 * top)
+
+
+def _bars(axes: Any, names: list[str], values: np.ndarray, signed: bool = True) -> None:
+    """Each under its name, which may be long. Blue lowered the loss, and red raised it."""
+    values = _gaps(values)
+    shown = np.argsort(-np.abs(np.nan_to_num(values)), kind="stable")[:_BARS]
+    for row, at in enumerate(shown[np.isfinite(values[shown])]):
+        color = plots.COLORS[int(signed and values[at] > 0)]
+        axes.barh(row + 0.72, abs(values[at]), 0.28, color=color)
+        place = {"transform": axes.get_yaxis_transform(), "fontsize": 8.5, "in_layout": False}
+        axes.text(0, row + 0.47, _label(names[at], 44), **place)
+        axes.text(1, row + 0.47, f"{values[at]:{'+' * signed}.3g}", ha="right", **place)
+    axes.set_ylim(_BARS, 0)
+    axes.set_axis_off()
+
+
+def _blank(axes: Any, title: str, text: str) -> None:
+    axes.set(title=title, xticks=[], yticks=[])
+    axes.text(0.5, 0.5, text, ha="center", va="center", color=plots.GREY)
+
+
+@np.errstate(all="ignore")
+def ledger(log: Log, layers: Layers, roles: Groups) -> list[Plot]:
+    steps = np.concatenate([[0], log.ledger_steps])
+    so_far = np.vstack([np.zeros(len(roles.names)), _gaps(roles.total(layers.ledger)).cumsum(0)])
+    order = np.argsort(-np.abs(np.nan_to_num(so_far)).max(0), kind="stable")
+    with plots.panels(1, height=2.3) as (axes,):
+        _lines(axes, steps, so_far, roles.names, order[:_NAMED].tolist())
+        axes.set(xlabel="step", ylabel="change in loss so far")
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+        curves = _embed(axes, "The layers with the largest shares are named.")
+
+    blocks, starts = by_depth(layers.names, _ROWS), _starts(len(log.ledger), _STRETCHES)
+    cells = _gaps(np.add.reduceat(blocks.total(layers.ledger), starts).T)
     largest = float(np.abs(np.nan_to_num(cells)).max()) or 1.0
-    with plots.panels(1, height=1.1 + 0.2 * max(len(shown), 6)) as (axes,):
+    with plots.panels(1, height=0.7 + 0.17 * max(len(cells), 7)) as (axes,):
         edges = steps[[*starts, -1]] if steps[-1] else np.arange(len(starts) + 1)
         scale = SymLogNorm(10 ** np.floor(np.log10(largest) - 2), vmin=-largest, vmax=largest)
-        mesh = axes.pcolormesh(edges, np.arange(len(shown) + 1), cells, cmap="RdBu_r", norm=scale)
-        axes.set_yticks(np.arange(len(shown)) + 0.5, [_label(layers.names[at]) for at in shown])
-        axes.set(xlabel="step", ylim=(len(shown), 0))
+        mesh = axes.pcolormesh(edges, np.arange(len(cells) + 1), cells, cmap="RdBu_r", norm=scale)
+        axes.set_yticks(np.arange(len(cells)) + 0.5, list(map(_label, blocks.names)))
+        axes.set(xlabel="step", ylim=(len(cells), 0))
         axes.tick_params(axis="y", length=0)
         axes.grid(False)
         axes.figure.colorbar(mesh, label="change in loss", pad=0.02)
-        caption = "When each layer lowered the loss (blue) or raised it (red)."
-        if len(shown) < len(order):
-            caption += f" These are the {len(shown)} with the largest shares."
+        caption = "When each part of the model lowered the loss (blue) or raised it (red)."
         return [curves, _embed(axes, caption)]
 
 
@@ -83,40 +148,46 @@ def measures(log: Log, layers: Layers, flagged: list[str]) -> Plot:
         "Zero gradients, %": (share(log.zero_share), "linear"),
         "Uphill updates, %": (share(log.uphill_share), "linear"),
     }
+    series["Weight norm"] = np.sqrt(weights / rows), "log"
     if np.isfinite(log.m_beta).any():
         series["M, the largest |m| / √V"] = peak(log.m_beta), "linear"
     if (log.clipped_share > 0).any():
         series["Clipped updates, %"] = share(log.clipped_share), "linear"
-    if len(series) % 2:
-        series["Weight norm"] = np.sqrt(weights / rows), "log"
 
     numbers = {name: at for at, name in enumerate(layers.names)}
     ranked = layers.ledger if len(layers.ledger) else layers.gradient_norm
     order = np.argsort(-np.abs(np.nan_to_num(ranked).sum(0)), kind="stable").tolist()
     named = list(dict.fromkeys([numbers[n] for n in flagged if n in numbers] + order))[:_NAMED]
-    with plots.panels(2, len(series) // 2, height=2.0, sharex=True) as panels:
-        for axes, (title, (values, scale)) in zip(panels, series.items(), strict=True):
+    with plots.panels(3, 3, height=1.75) as panels:
+        for axes, (title, (values, scale)) in zip(panels, series.items(), strict=False):
             if scale == "log" and (_gaps(values) > 0).any():
                 values = np.where(values > 0, values, np.nan)
                 axes.set_yscale("log")
             _lines(axes, steps, _gaps(values), layers.names, named)
             axes.set_title(title)
-        for axes in panels[-2:]:
-            axes.set_xlabel("step")
-        _legend(panels[0])
-        return _embed(panels[0], "A line a layer. Those in the findings are named first.")
+        for axes in panels[len(series) :]:
+            axes.remove()
+        handles = panels[0].get_legend_handles_labels()
+        columns = int(np.clip(95 // (max(map(len, handles[1])) + 8), 1, _NAMED))
+        panels[0].figure.legend(*handles, loc="outside lower center", ncols=columns)
+        return _embed(panels[0], "By step, a line a layer. Those in the findings are named first.")
 
 
-def gains(replay: Replay) -> Plot:
-    memory = 1 / np.maximum(1 - np.array(replay.betas), 1e-5)
-    with plots.panels(1, height=2.7) as (axes,):
-        axes.set_xscale("log")
-        _lines(axes, memory, replay.by_beta, replay.layers, [])
-        axes.plot(memory, replay.by_beta @ replay.weights, "o-", label="the whole model")
-        axes.set_xticks(memory, [f"{beta:g}" for beta in replay.betas], fontsize="small")
-        axes.set(xlabel="β", ylabel="gain of β-FTRL")
-        axes.legend()
-        return _embed(axes, "Each grey line is a layer. Higher is better.")
+def spectra(log: Log) -> Plot:
+    kinds = {"gradient": log.gradient_spectrum, "update": log.update_spectrum}
+    row = np.flatnonzero(np.isfinite(sum(kinds.values())).any((1, 2)))[-1]
+    with plots.panels(2, height=2.5, sharey=True) as (spread, course):
+        for color, (kind, values) in zip(plots.COLORS[1::-1], kinds.items(), strict=True):
+            values, style = values.clip(_FLOOR, 1), {"color": color, "lw": 1, "alpha": 0.8}
+            spread.plot(100 * (1 - QUANTILES), values[row].T, **style)[0].set_label(kind)
+            middle = values[:, :, len(QUANTILES) // 2]
+            course.plot(log.inspection_steps, middle, marker="o" * (len(middle) < 3), **style)
+        spread.set(title=f"At step {log.inspection_steps[row]:,}", xlabel="rank, %", yscale="log")
+        spread.set(ylabel="over the largest", ylim=(0.8 * _FLOOR, 1.3))
+        course.set(title="The median one", xlabel="step")
+        spread.legend(loc="lower left")
+        caption = "A line a matrix. A flat line at 1 would move every direction equally far."
+        return _embed(spread, caption)
 
 
 def _lines(
@@ -139,14 +210,10 @@ def _embed(axes: Any, caption: str) -> Plot:
         return plots.embed(axes, caption)
 
 
-def _legend(axes: Any) -> None:
-    axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
-
-
-def _label(name: str) -> str:
+def _label(name: str, most: int = 36) -> str:
     """Long names differ at their ends. Control characters have no place in SVG."""
     name = "".join(character if character.isprintable() else "?" for character in name)
-    return plots.plain(name if len(name) <= 36 else f"…{name[-35:]}")
+    return plots.plain(name if len(name) <= most else f"…{name[1 - most :]}")
 
 
 def _starts(count: int, most: int) -> np.ndarray:

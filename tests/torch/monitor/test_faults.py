@@ -12,7 +12,7 @@ KINDS = ["olu", "torch", "sgd"]
 
 def report(model, optimizer, steps=100, **options):
     monitor = olu.torch.Monitor(model, optimizer)
-    fit(model, optimizer, steps, monitor, every=20, **options)
+    fit(model, optimizer, steps, monitor, every=10, **options)
     return olu.analyze(monitor.log())
 
 
@@ -70,11 +70,9 @@ def test_ascent_in_one_group_shows_with_uniform_queries_alone():
 
 
 @pytest.mark.parametrize("kind", ["olu", "torch"])
-@pytest.mark.parametrize("cause", ["None", "zero", "frozen", "not in this optimizer"])
+@pytest.mark.parametrize("cause", ["None", "zero", "not in this optimizer"])
 def test_no_gradient(kind, cause):
     model = network()
-    if cause == "frozen":
-        model.second.requires_grad_(False)
     kept = [p for n, p in model.named_parameters() if "second" not in n or "not" not in cause]
 
     def spoil():
@@ -85,10 +83,11 @@ def test_no_gradient(kind, cause):
     assert found[:2] == ("no gradient", ["second"]) and cause in found.text
 
 
-def test_a_frozen_layer_outside_the_optimizer_is_no_fault():
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_frozen_layer_is_no_fault_in_the_optimizer_or_outside_it(first):
     model = network()
     model.first.requires_grad_(False)
-    assert report(model, OPTIMIZERS["olu"](model[1:].parameters())).findings == []
+    assert report(model, OPTIMIZERS["olu"](model[first:].parameters())).findings == []
 
 
 def test_a_layer_that_trains_between_the_measured_steps_is_no_fault():
@@ -113,7 +112,7 @@ def test_a_gradient_that_stops():
             model.first.bias.grad.zero_()
 
     (found,) = report(model, OPTIMIZERS["olu"](model.parameters()), before_step=spoil).findings
-    assert found == ("gradient stopped", ["first.bias"], "It has had no gradient since step 15.")
+    assert found[:2] == ("gradient stopped", ["first.bias"]) and "from step 16 on" in found.text
 
 
 @pytest.mark.filterwarnings("error")

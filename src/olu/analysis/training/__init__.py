@@ -1,1 +1,1 @@
-"""A training run as `olu.torch.Monitor` logs it: the format, the findings and the replay."""
+"""A training run as `olu.torch.Monitor` logs it: the format and the findings."""

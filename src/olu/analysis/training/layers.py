@@ -16,11 +16,12 @@ class Layers(NamedTuple):
     ledger: np.ndarray
     gradient_norm: np.ndarray
     update_norm: np.ndarray
-    measured_size: np.ndarray  # the coordinates that those two norms cover
+    weight_norm: np.ndarray
+    measured_size: np.ndarray  # the coordinates that those three norms cover
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Add up an array whose last axis has the parameters."""
-        return _total(values, self.of_parameter)
+        return total(values, self.of_parameter)
 
 
 def layer_of(parameter: str) -> str:
@@ -37,18 +38,22 @@ def by_layer(log: Log) -> Layers:
     numbers: dict[str, int] = {}
     owner = np.array([numbers.setdefault(layer_of(n), len(numbers)) for n in log.names.tolist()])
     measured = log.measured > 0
+    weights = np.nan_to_num(log.update_norm / log.update_ratio)  # unknown where a step was 0
     norms = (
-        np.sqrt(_total(np.where(measured, norm, 0) ** 2, owner))
-        for norm in (log.gradient_norm, log.update_norm)
+        np.sqrt(total(np.where(measured, norm, 0) ** 2, owner))
+        for norm in (log.gradient_norm, log.update_norm, weights)
     )
     sizes, ledger, covered = (
-        _total(x, owner) for x in (log.sizes, log.ledger, measured * log.sizes)
+        total(x, owner) for x in (log.sizes, log.ledger, measured * log.sizes)
     )
-    return Layers(list(numbers), owner, sizes, ledger, next(norms), next(norms), covered)
+    return Layers(
+        list(numbers), owner, sizes, ledger, next(norms), next(norms), next(norms), covered
+    )
 
 
 @np.errstate(all="ignore")
-def _total(values: np.ndarray, owner: np.ndarray) -> np.ndarray:
+def total(values: np.ndarray, owner: np.ndarray) -> np.ndarray:
+    """Add up the columns that have the same owner. Owners are numbered from 0, with no gap."""
     order = np.argsort(owner, kind="stable")
     starts = np.flatnonzero(np.diff(owner[order], prepend=-1))
     return np.add.reduceat(values[..., order], starts, axis=-1, dtype=np.result_type(values, 0))

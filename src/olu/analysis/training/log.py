@@ -25,6 +25,9 @@ MEASURES = (
 QUANTILES = np.linspace(1, 0, 33)
 """Those of a matrix's singular values that a spectrum holds, from the largest down."""
 
+LOOKS = 3
+"""Inspections in a row that must find a unit without a gradient. One batch leaves many idle."""
+
 NO_LEDGER = (
     "there is no ledger, because gradients at the ends of steps do not add up to the change in "
     "loss. Call monitor.probe(closure) now and then, or give an olu optimizer query='uniform'"

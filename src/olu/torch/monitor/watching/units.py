@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from olu.analysis.training.log import LOOKS
 from olu.torch import routing
 from olu.torch.monitor.roster import Roster, gradient_part, whole
 
-_LOOKS = 3  # in a row. On one small batch, many a live unit is idle.
 _NORMS = nn.LayerNorm, nn.GroupNorm, nn.RMSNorm  # they hide a dead unit from the layer before
 
 
@@ -48,7 +48,7 @@ class Units:
                         self._idle[column] = np.where(live, 0, self._idle[column] + 1)
             counts = np.zeros_like(self.counts)
             for column, idle in self._idle.items():
-                counts[column] = np.count_nonzero(idle >= _LOOKS)
+                counts[column] = np.count_nonzero(idle >= LOOKS)
             return counts
 
         return dead
