@@ -4,6 +4,7 @@ import dataclasses
 import json
 import sys
 from pathlib import Path
+from typing import get_args
 from xml.etree import ElementTree
 
 import numpy as np
@@ -15,13 +16,27 @@ from torch import nn
 import olu
 from olu import cli
 from olu.analysis.training import log as logs
+from olu.analysis.training.folding import by_depth, by_role
 from olu.analysis.training.log import read_log
-from olu.analysis.training.replay import replay
+from olu.report.page import Plot
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 # Twelve steps of BetaFTRL(clip=1) on `network()`, with the gradient of `third` negated.
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "monitor-log-v1.npz"
+
+CUT_OFF = """() => {
+    const box = document.querySelector("svg").getBoundingClientRect();
+    return [...document.querySelectorAll("text")].filter(text => {
+        const own = text.getBoundingClientRect();
+        return own.left < box.left || own.right > box.right || own.bottom > box.bottom;
+    }).map(text => text.textContent);
+}"""
+
+
+def plots_of(page):
+    blocks = [inner for block in page.blocks for inner in getattr(block, "blocks", [block])]
+    return [block for block in blocks if isinstance(block, Plot)]
 
 
 @pytest.fixture
@@ -46,8 +61,11 @@ def test_a_log_of_version_1(command, tmp_path):
         ("raised the loss", ["third"])
     ]
     page = (tmp_path / "page.html").read_text()
-    assert "remainder of 2.039e-05" in page and "holds the gradients fixed" in page
+    assert "remainder of 2.039e-05" in page and "olu.compare" in page
     assert page.count("data:image/svg") == 4 and "://" not in page
+    read_log(VERSION_1).save("again.npz")
+    np.testing.assert_equal(vars(read_log("again.npz")), vars(read_log(VERSION_1)))
+    assert olu.analyze(read_log(VERSION_1).gradients("first.weight")).best_beta > 0
 
 
 @pytest.mark.parametrize("kind", ["uniform", "torch"])
@@ -56,7 +74,7 @@ def test_numpy_and_pandas_read_what_was_saved(kind, tmp_path, command):
     monitor.save(path := tmp_path / "new" / "run.log")
     np.testing.assert_equal(vars(read_log(path)), vars(monitor.log()))
     with np.load(path) as arrays:
-        assert arrays["olu_monitor_version"] == 1
+        assert arrays["olu_monitor_version"] == 2
         assert (
             dict(zip(arrays["names"], arrays["ledger"].sum(0), strict=True))
             == monitor.loss_change()
@@ -115,7 +133,9 @@ class Trap:
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"olu_monitor_version": 2}, "has version 2, and this olu reads 1"),
+        ({"olu_monitor_version": 3}, "has version 3, and this olu reads 1 to 2"),
+        ({"olu_monitor_version": 2}, "lacks 'lr'"),
+        ({"sizes": 3}, "shape () of 'sizes'"),
         ({"ledger": None}, "lacks 'ledger'"),
         ({"ledger": np.zeros((3, 7))}, "shape (3, 7) of 'ledger'"),
         ({"steps": np.arange(12.0)}, "'steps' holds float64"),
@@ -139,8 +159,7 @@ def test_a_log_that_was_tampered_with_gets_one_clear_line(changes, message, comm
 def test_limits_and_options_that_do_not_apply(command, monkeypatch):
     assert "no options for reading" in command("analyze", VERSION_1, "--use", "sample")[2]
     assert "no learners or path" in command("analyze", VERSION_1, "--path", "3")[2]
-    result = json.loads(command("analyze", VERSION_1, "--beta", "0.25", "--json")[1])
-    assert set(result["best_betas_in_replay"].values()) <= {0.25, 1.0}
+    assert "race them with olu.compare" in command("analyze", VERSION_1, "--beta", "0.25")[2]
     monkeypatch.setattr(logs, "MAX_BYTES", 1000)
     assert "past the limit of 1,000" in command("analyze", VERSION_1)[2]
 
@@ -159,7 +178,7 @@ def test_names_stay_text():
     page = report.page().html()
     assert "<script" not in page and page.count("&lt;script&gt;alert(1)") == 2 and names[3] in page
     assert "\x1b" not in str(report)
-    curves = ElementTree.fromstring(report.page().blocks[1].blocks[1].svg)
+    curves = ElementTree.fromstring(plots_of(report.page())[1].svg)
     assert {names[0], names[1], "…" + "层" * 35} <= set(curves.itertext())
 
 
@@ -179,19 +198,51 @@ def test_a_run_that_has_hardly_begun(steps, probes):
     json.dumps(report.to_dict(), allow_nan=False)
 
 
-def test_the_replay_gives_slow_layers_long_memories_and_agrees_with_the_lab():
-    periods = [4, 40, 1000]
-    streams = [olu.streams.switching(2000, 16, period=p, noise=2.0).losses for p in periods]
-    log = read_log(VERSION_1)
-    owners = np.repeat([0, 2, 4], 16)
-    result = replay(dataclasses.replace(log, sample=np.hstack(streams), sample_owner=owners))
-    assert result.layers == ["first", "second", "third"]
-    fast, middling, slow = result.best_betas.values()
-    assert fast < middling < slow
-    lab = olu.analyze(streams[1], betas=result.betas)
-    assert lab.best_beta == middling
-    gain = -lab.best_ftrl.loss / np.abs(streams[1]).sum()
-    assert result.by_beta[:, 1].max() == pytest.approx(gain)
+def repeated(log, blocks):
+    """The log of a model that has this one's layers in each block, under long names."""
+    arrays = {}
+    for field in dataclasses.fields(log):
+        if get_args(field.type)[-1] == "parameters":
+            arrays[field.name] = np.tile(getattr(log, field.name), blocks)
+    stem = "base_model.model.encoder.layers"
+    arrays["names"] = np.array([f"{stem}.{n}.{name}" for n in range(blocks) for name in log.names])
+    return dataclasses.replace(log, **arrays)
+
+
+@pytest.mark.parametrize("blocks", [3, 250])
+def test_the_first_screen_has_the_verdict_and_the_plots_at_any_size(blocks, open_page, tmp_path):
+    model = network()
+    model.second.bias.data[1:] = -100
+    model.third.weight.register_hook(torch.neg)
+    optimizer = olu.torch.Muon(model, 0.01)
+    monitor = olu.torch.Monitor(model, optimizer)
+    fit(model, optimizer, 41, monitor)
+    report = olu.analyze(repeated(monitor.log(), blocks))
+    report.save(tmp_path / "page.html")
+    page = open_page(tmp_path / "page.html")
+    assert "15 of its 16 units" in " ".join(page.locator(".note").all_inner_texts())
+    box = page.locator("figure").first.bounding_box()
+    assert box["y"] + box["height"] < 800
+    assert page.evaluate("document.documentElement.scrollHeight") < 3200
+    labels = set(ElementTree.fromstring(plots_of(report.page())[0].svg).itertext())
+    assert {"Loss at the probes", "Learning rate"} <= labels
+    assert any(label.endswith(f"layers.[0-{blocks - 1}].head") for label in labels)
+    for plot in plots_of(report.page()):
+        page.set_content(plot.svg.decode())
+        assert page.evaluate(CUT_OFF) == []
+
+
+def test_folding_keeps_every_layers_share():
+    names = [f"s.{a}.b.{b}.{part}" for a in range(3) for b in range(11) for part in ("0", "1", "x")]
+    names += ["0", "1", "2", "².z", "9" * 5000]
+    shares = np.random.default_rng(0).normal(size=len(names))
+    roles = by_role(names, [1] * 99 + [7, 7, 8, 1, 1])
+    assert roles.names[:5] == [*(f"s.[0-2].b.[0-10].{end}" for end in "01x"), "[0-1]", "2"]
+    assert roles.total(shares)[2] == pytest.approx(shares[2:99:3].sum())
+    for most in (1, 3, 8, 200):
+        blocks = by_depth(names, most)
+        assert len(blocks.names) <= most
+        assert blocks.total(shares).sum() == pytest.approx(shares.sum())
 
 
 def test_olu_train_with_a_monitor_trains_alike_and_leaves_a_page(command, tmp_path):

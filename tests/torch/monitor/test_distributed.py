@@ -86,9 +86,20 @@ def alone(kind):
     return monitor.log()
 
 
+def with_matrices(wrap):
+    """Every rank has the same batch. The dead units lie in both shards."""
+    model = network()
+    model.second.bias.data = torch.tensor([2.0] * 6 + [-100.0] * 5 + [2.0] * 5)
+    optimizer = olu.torch.Muon(model := wrap(model), 0.01, products="float32")
+    monitor = olu.torch.Monitor(model, optimizer)
+    fit(model, optimizer, 41)
+    return monitor.log()
+
+
 def worker(rank, store):
     torch.set_num_threads(1)
     expected = {kind: alone(kind) for kind in ("olu", "uniform", "torch")}
+    whole = with_matrices(lambda model: model)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     for wrap in (replicated, sharded):
@@ -101,6 +112,14 @@ def worker(rank, store):
                 for name in ("ledger", "gradient_norm", "update_norm", "update_ratio", "m_beta"):
                     found, wanted = getattr(log, name), getattr(oracle, name)
                     np.testing.assert_allclose(found, wanted, 1e-3, 1e-6, err_msg=f"{kind} {name}")
+
+    for wrap in (replicated, sharded):
+        log, oracle = with_matrices(wrap), whole
+        assert oracle.dead_units[-1, 2] == 5 and np.isfinite(oracle.update_spectrum).all()
+        for name in ("lr", "update_norm", "dead_units", "gradient_spectrum", "update_spectrum"):
+            np.testing.assert_allclose(
+                getattr(log, name), getattr(oracle, name), 1e-2, 1e-3, True, name
+            )
 
     def unused(model):
         return replicated(model, find_unused_parameters=True)

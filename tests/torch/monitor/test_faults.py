@@ -3,6 +3,7 @@
 import pytest
 import torch
 from monitor_support import OPTIMIZERS, fit, network
+from torch import nn
 
 import olu
 
@@ -126,3 +127,61 @@ def test_a_nan_is_traced_to_its_first_layer_and_step():
     result = report(model, OPTIMIZERS["olu"](model.parameters()), before_step=spoil)
     assert result.findings[0][:2] == ("not finite", ["third"]) and "33" in result.findings[0].text
     assert result.to_dict()["loss_change"] is None and "did not stay finite" in result.page().html()
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps", "factor"),
+    [("olu", 100, 0), ("torch", 100, 0), ("torch", 100, 1e-9), ("olu", 600, 0)],
+)
+def test_a_gradient_that_dies_late_is_named_with_its_step(kind, steps, factor):
+    model, counter = network(), iter(range(1, 601))
+
+    def spoil():
+        for param in model.third.parameters() if next(counter) >= steps - 14 else ():
+            param.grad *= factor
+
+    optimizer = OPTIMIZERS[kind](model.parameters())
+    monitor = olu.torch.Monitor(model, optimizer)
+    fit(model, optimizer, steps, before_step=spoil)
+    (found,) = olu.analyze(monitor.log()).findings
+    assert (
+        found[:2] == ("gradient stopped", ["third"]) and f"from step {steps - 14} on" in found.text
+    )
+
+
+def test_a_layer_that_takes_turns_has_not_stopped():
+    model, steps = network(), iter(range(100))
+
+    def spoil():
+        if next(steps) % 50 >= 25:
+            model.first.zero_grad()
+
+    assert report(model, OPTIMIZERS["olu"](model.parameters()), before_step=spoil).findings == []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_dead_units_are_counted(kind):
+    model = network(wide=nn.Linear(16, 128), gate=nn.ReLU(), narrow=nn.Linear(128, 16))
+    model.wide.bias.data = torch.tensor([3.0] * 2 + [-100.0] * 126)
+    (found,) = report(model, OPTIMIZERS[kind](model.parameters())).findings
+    assert found[:2] == ("dead units", ["wide"]) and found.text.startswith("126 of its 128 units")
+
+
+@pytest.mark.parametrize("every", [50, 1000], ids=["probed", "not probed"])
+@pytest.mark.parametrize(("factor", "side"), [(1e-3, "low"), (1e3, "high")])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_rate_that_is_far_off_for_the_whole_model(kind, factor, side, every):
+    model = network()
+    optimizer = OPTIMIZERS[kind](model.parameters())
+    optimizer.param_groups[0]["lr"] *= factor
+    monitor = olu.torch.Monitor(model, optimizer)
+    fit(model, optimizer, 100, monitor, every=every)
+    assert olu.analyze(monitor.log()).findings[0][:2] == (f"rate too {side}", [])
+
+
+def test_a_rate_that_is_still_warming_up_is_not_too_low():
+    model = network()
+    optimizer = OPTIMIZERS["olu"](model.parameters())
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: done / 1e5)
+    optimizer.register_step_post_hook(lambda *_: schedule.step())
+    assert report(model, optimizer).findings == []

@@ -7,7 +7,7 @@ import pytest
 import torch
 from monitor_support import OPTIMIZERS, fit, network
 from torch import nn
-from torch_support import gradient, weights, wide
+from torch_support import give_gradients, gradient, weights, wide
 
 import olu
 from olu.torch import Monitor
@@ -255,3 +255,50 @@ def test_parameters_outside_the_model(kind):
     with pytest.warns(UserWarning, match="newer than its Monitor"):
         optimizer.step()
     assert monitor.scalars()["gradient_norm/param_groups[0][8]"] == pytest.approx(35**0.5)
+
+
+@pytest.mark.parametrize("make", [olu.torch.AdamW, torch.optim.AdamW])
+def test_each_groups_rate_is_logged(make):
+    model = holder()
+    optimizer = make([{"params": [model[0]]}, {"params": [model[1]], "lr": torch.tensor([0.5])}], 2)
+    monitor = Monitor(model, optimizer)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    give_gradients(model, 0)
+    for _ in range(21):
+        optimizer.step()
+        schedule.step()
+    assert monitor.log().lr[[0, -1]].tolist() == [[2, 0.5], [2**-19, 2**-21]]
+
+
+@pytest.mark.parametrize("make", [olu.torch.AdamW, torch.optim.AdamW])
+def test_a_unit_is_dead_when_three_inspections_in_a_row_find_it_without_a_gradient(make):
+    layers = nn.Linear(3, 5), nn.Conv2d(2, 5, 2), nn.ConvTranspose1d(2, 5, 2), nn.LayerNorm(5)
+    model = nn.ModuleList([*layers, nn.Embedding(5, 2)])
+    optimizer = make(model.parameters())
+    monitor = Monitor(model, optimizer)
+    for step in range(1, 82):
+        for layer in model:
+            layer.weight.grad = torch.ones_like(layer.weight)
+            units = layer.weight.grad.transpose(0, 1) if layer is layers[2] else layer.weight.grad
+            units[0], units[1], units[2] = 0, step == 21, step == 41
+        if step == 41:  # a layer that is not used says nothing of its units
+            model[0].weight.grad.zero_()
+        optimizer.step()
+    log = monitor.log()
+    assert log.inspection_steps.tolist() == [1, 21, 41, 61, 81]
+    assert log.units.tolist() == [5, 0] * 4 + [0]
+    assert log.dead_units[:, 0:8:2].T.tolist() == [[0, 0, 0, 2, 2]] + [[0, 0, 1, 1, 2]] * 3
+
+
+@pytest.mark.parametrize("make", [olu.torch.AdamW, torch.optim.AdamW])
+def test_a_parameter_that_is_cut_in_place_is_left_out(make):
+    model = nn.Linear(50, 40)
+    optimizer = make(model.parameters())
+    monitor = Monitor(model, optimizer)
+    model.weight.data = model.weight.data[:2].clone()
+    give_gradients(list(model.parameters()), 0)
+    with pytest.warns(UserWarning, match="newer than its Monitor"):
+        optimizer.step()
+    assert (
+        monitor.log().measured.tolist() == [[0, 1]] and not monitor.log().gradients("weight").any()
+    )
