@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -135,10 +136,39 @@ def test_a_sweep_equals_its_plays_bit_for_bit(shape):
 
 
 @pytest.mark.parametrize(
+    ("learner", "forgets"),
+    [
+        (olu.BetaFTRL(0.8, eps=0.1), True),  # its first round differs from the others
+        (olu.BetaFTRL(0.97, eps=0.1), True),  # in float64, too slowly for the first guess
+        (olu.Signum(0.5), True),
+        (olu.BetaFTRL(1.0), False),
+        (olu.Adam(), False),  # it counts its rounds
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize(("width", "dtype"), [(1, "float32"), (3, "float64")])
+def test_stretches_of_time_side_by_side_change_no_bit(learner, forgets, width, dtype):
+    """Sixteen columns are too many for stretches, and are played in order."""
+    losses = np.random.default_rng(3).normal(size=(70_001, 16)).astype(dtype)
+    losses[5_000:5_200] = 0
+    module, outcomes = olu.analysis.play, []
+
+    def spy(*arguments, real=module._play_stretches):
+        outcomes.append(real(*arguments))
+        return outcomes[-1]
+
+    with mock.patch.object(module, "_play_stretches", spy):
+        narrow, wide = (olu.play(learner, x, 0.3) for x in (losses[:, :width], losses))
+    assert narrow.tobytes() == wide[:, :width].tobytes()
+    assert outcomes == [forgets]
+
+
+@pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: olu.play(olu.SGD(), [[1, 2], [3, np.nan]]), r"losses\[1, 1\] is nan"),
         (lambda: olu.play(olu.Signum(), np.r_[np.ones(20_000), np.inf]), r"losses\[20000\] is inf"),
+        (lambda: olu.play(olu.SGD(), np.r_[np.ones(70_000), np.nan]), r"losses\[70000\] is nan"),
         (lambda: olu.sweep([olu.SGD()] * 2, [np.nan]), r"losses\[0\] is nan"),
         (lambda: olu.play(olu.SGD(), [1.0], lr=-1), "lr must be"),
         (lambda: olu.BetaFTRL(1.5), r"beta must be in \[0, 1\]"),

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,9 @@ from olu.step import fields
 
 _CHUNK = 16_384  # rounds a launch, which bounds the table of per-round scalars
 _WIDEST_KEPT = 4096
+_LANES = 64  # four of the widest registers
+_PART = 528  # rounds of each stretch that stay in the cache. At a power of two they would collide.
+_GUESSES = 2
 
 
 def play(learner: Learner, losses: Any, lr: float = 1.0) -> np.ndarray:
@@ -53,10 +56,10 @@ def sweep(learners: Sequence[Learner], losses: Any, lr: Any = 1.0) -> np.ndarray
     learners = list(map(in_ratio_form, learners))
     traced = list(map(variants, learners))
     rules = list(map(Variants.get, traced, learners))
-    rates = as_numbers(lr, "lr")
-    if rates.shape not in ((), (len(learners),)) or (rates < 0).any():
+    given = as_numbers(lr, "lr")
+    rates = given.tolist() if given.ndim else [float(given)] * len(learners)
+    if given.shape not in ((), (len(learners),)) or min(rates, default=0) < 0:
         raise ValueError(f"lr must be at least 0, and one number or one a learner, not {lr!r:.60}")
-    rates = np.broadcast_to(rates, len(learners))
     losses = as_rounds(losses, keep_float32=True, finite=False)
     count, width = len(losses), math.prod(losses.shape[1:])
     flat = losses.reshape(count, width)
@@ -64,23 +67,83 @@ def sweep(learners: Sequence[Learner], losses: Any, lr: Any = 1.0) -> np.ndarray
     if len(set(rules)) == 1 and rules[0].is_local and len(learners) > width and width < 8:
         require_finite(losses, "losses")
         (program,) = rounds(rules[0], losses.dtype.name, True)
-        updates = _side_by_side(program, list(map(_numbers, learners, rules, rates)), flat)
+        updates = _side_by_side(program, list(map(_numbers, learners, traced, rates)), flat)
     else:
         updates = _aligned((len(learners), count + 1, width), losses.dtype)
         for learner, rule, own, rate, out in zip(
             learners, rules, traced, rates, updates, strict=True
         ):
             if not rule.is_local:
-                out[:] = _on_arrays(learner, own, losses, float(rate)).reshape(out.shape)
-                continue
-            body, head = rounds(rule, losses.dtype.name, False)
-            if width > _WIDEST_KEPT:
-                player = _Player(body, head, width)
-            else:
-                player = _kept_player(body, head, width, threading.get_ident())
-            if not player.play(_numbers(learner, rule, float(rate)), flat, out):
+                out[:] = _on_arrays(learner, own, losses, rate).reshape(out.shape)
+            elif not _play_columns(rule, _numbers(learner, own, rate), flat, out):
                 require_finite(losses, "losses")
     return updates.reshape(len(learners), count + 1, *losses.shape[1:])
+
+
+def _play_columns(
+    rule: Rule, numbers: Mapping[Name, float], losses: np.ndarray, updates: np.ndarray
+) -> bool:
+    """Fill `updates`. False if a loss is not finite."""
+    (length, width), programs = losses.shape, rounds(rule, losses.dtype.name, False)
+    player, updates[0], done = _player(programs, width), numbers[UPDATE], 0
+    player.start(numbers)
+    stretches = _LANES // max(width, 1)
+    if stretches >= 8 and length >= stretches * _PART:
+        done = 1 + (length - 1) % stretches  # what is left divides evenly
+        if not player.run(losses[:done], updates[1:]):
+            return False
+        wide = _player(programs, stretches * width)
+        wide.start(numbers)
+        if _play_stretches(player, wide, stretches, losses[done:], updates[done + 1 :]):
+            return True
+    return player.run(losses[done:], updates[done + 1 :])
+
+
+def _play_stretches(
+    player: "_Player", wide: "_Player", count: int, losses: np.ndarray, updates: np.ndarray
+) -> bool:
+    """Go on from `player` with stretches of time side by side, as no round then waits for the last.
+
+    Each stretch starts from a guess at where the one before ends. A rule that forgets reaches that
+    state to the last bit from any other. True if every guess was right, and so every update is.
+    """
+    width = losses.shape[1]
+    for name, array in wide.shared.items():
+        array[:] = player.shared[name]
+    # What all columns share must be the same in all stretches, which a count of rounds is not.
+    shared = _bits(wide.shared.values())
+    wide.run(*np.zeros((2, 1, count * width), losses.dtype))
+    if _bits(wide.shared.values()) != shared:
+        return False
+
+    losses, updates = (x.reshape(count, -1, width) for x in (losses, updates))
+    lanes, played = _aligned((2, _PART, count, width), losses.dtype)
+    length, near = losses.shape[1], np.empty((count, _PART, width), losses.dtype)
+
+    def run(start: int) -> bool:
+        for first in range(start, length, _PART):
+            size = min(_PART, length - first)
+            near[:, :size] = losses[:, first : first + size]  # thrice as quick as one transposition
+            lanes[:size] = near[:, :size].swapaxes(0, 1)
+            if not wide.run(lanes[:size], played):
+                return False
+            updates[:, first : first + size] = played[:size].swapaxes(0, 1)
+        return True
+
+    run(length - max(_PART, length // 8))
+    for _ in range(_GUESSES):
+        guesses = _bits(array[:-width] for array in wide.columns.values())
+        for name, array in wide.columns.items():
+            array[:] = np.concatenate([player.columns[name], array[:-width]])
+        if not run(0):
+            return False
+        if _bits(array[:-width] for array in wide.columns.values()) == guesses:
+            return True
+    return False
+
+
+def _bits(arrays: Iterable[np.ndarray]) -> list[bytes]:
+    return [array.tobytes() for array in arrays]
 
 
 class _Player:
@@ -93,26 +156,34 @@ class _Player:
         self._once, self._faults = split_jobs(0, 0, 1, 1), np.zeros(len(self._jobs))
         self._streams = {GRADIENT: np.zeros(1, np.int64), UPDATE: np.zeros(1, np.int64)}
         scalars = {name: np.empty(_CHUNK, dtype) for name, dtype in body.scalars.items()}
-        wide, shared = _room(body, width), _room(head, 1)
-        self._arrays = [*wide.items(), *shared.items()]
-        self._head = _bind(head, shared | scalars, {}, stride=1)
-        self._body = _bind(body, wide, scalars | self._streams | {FAULTS: self._faults}, width)
+        self.columns, self.shared = _room(body, width), _room(head, 1)
+        self._head = _bind(head, self.shared | scalars, {}, stride=1)
+        tables = scalars | self._streams | {FAULTS: self._faults}
+        self._body = _bind(body, self.columns, tables, width)
 
-    def play(self, numbers: dict[Name, float], losses: np.ndarray, updates: np.ndarray) -> bool:
-        """Fill `updates`. False if a loss is not finite."""
-        updates[0] = numbers[UPDATE]
-        for name, array in self._arrays:
+    def start(self, numbers: Mapping[Name, float]) -> None:
+        for name, array in (*self.columns.items(), *self.shared.items()):
             array.fill(numbers[name])
+
+    def run(self, losses: np.ndarray, updates: np.ndarray) -> bool:
+        """Write the update after each loss. False if a loss is not finite."""
         for first in range(0, len(losses), _CHUNK):
             chunk = losses[first : first + _CHUNK]
             self._streams[GRADIENT][0] = chunk.ctypes.data
-            self._streams[UPDATE][0] = updates[first + 1 :].ctypes.data
+            self._streams[UPDATE][0] = updates[first:].ctypes.data
             self._once[:, END] = self._jobs[:, END] = len(chunk)
             self._head(self._once, 1)
             self._body(self._jobs, chunk.size)
-            if self._faults.any():
+            if np.count_nonzero(self._faults):
                 return False
         return True
+
+
+def _player(programs: tuple[Program, ...], width: int) -> _Player:
+    body, head = programs
+    if width > _WIDEST_KEPT:
+        return _Player(body, head, width)
+    return _kept_player(body, head, width, threading.get_ident())
 
 
 @functools.lru_cache(16)
@@ -172,13 +243,21 @@ def _settings(learner: Learner) -> dict[Name, float]:
     return {Name("setting", name): value for name, value in fields.describe(learner)[1].items()}
 
 
-def _numbers(learner: Learner, rule: Rule, lr: float) -> dict[Name, float]:
+def _numbers(learner: Learner, traced: Variants, lr: float) -> Mapping[Name, float]:
     """What each of a program's arrays starts as."""
-    start = fields.flatten(initial_state(learner))
-    numbers = {Name("state", name): value for name, value in start.items()}
-    numbers |= _settings(learner) | {LR: lr, WEIGHT: 0.0}
-    first = lr * float(rule.first_play([numbers])[0]) + 0.0
-    return numbers | {UPDATE: first if math.isfinite(first) else 0.0}  # as 0 / 0 is in the paper
+    settings = _settings(learner) | {LR: lr, WEIGHT: 0.0}
+    if not (kept := _kept_numbers(traced, *settings.values())):
+        start = fields.flatten(initial_state(learner))
+        numbers = {Name("state", name): value for name, value in start.items()} | settings
+        first = lr * float(traced.get(learner).first_play([numbers])[0]) + 0.0
+        kept |= numbers | {UPDATE: first if math.isfinite(first) else 0.0}  # as 0 / 0 in the paper
+    return kept
+
+
+@functools.lru_cache(64)
+def _kept_numbers(traced: Variants, *settings: float) -> dict[Name, float]:
+    """Room for them, as they take as long as a short game. A user's learner is always traced anew."""
+    return {}
 
 
 def _room(program: Program, shape: Any) -> dict[Name, np.ndarray]:
