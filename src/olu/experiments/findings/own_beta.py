@@ -5,13 +5,13 @@ import statistics
 from typing import Any, NamedTuple
 
 from olu.analysis import regret, streams
+from olu.analysis.comparison import BETAS
 from olu.analysis.play import play
 from olu.experiments.findings.effort import Effort
 from olu.experiments.findings.scoring import expected_regret
 from olu.learners import AutoFTRL, BetaFTRL
 from olu.report.page import Section, Table
 
-BETAS = [1 - 2.0**-k for k in range(1, 15)]
 _FIRST_SEED = 500
 KINDS = {"switching": streams.switching, "drifting": streams.drifting}
 CONDITIONS: dict[str, dict[str, Any]] = {
