@@ -15,7 +15,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
 CONTENDERS = {
-    "torch fused": {"fused": True},
+    "torch fused": None,
     "olu": {},
     "olu compact": {"state": "compact"},
     "olu 8bit": {"state": "8bit"},
@@ -62,12 +62,14 @@ def work(name, lora, steps, pipe):
             hf_trainer.with_lora(model) if lora else model,
             rows,
             folder,
-            torch.optim.AdamW if name.startswith("torch") else olu.torch.AdamW,
-            {"lr": 1e-4, **CONTENDERS[name]},
+            learning_rate=1e-4,
+            optim="adamw_torch_fused",
             max_steps=steps,
             disable_tqdm=True,
             **dict.fromkeys(["eval_strategy", "save_strategy", "logging_strategy"], "no"),
         )
+        if CONTENDERS[name] is not None:
+            olu.hf.use(trainer, **CONTENDERS[name])
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(Turns())
         trainer.train()

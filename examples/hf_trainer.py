@@ -1,7 +1,7 @@
 """Fine-tune distilgpt2 with LoRA, in the Hugging Face Trainer, on Python's documentation.
 
     pip install transformers accelerate peft
-    python examples/hf_trainer.py
+    python examples/hf_trainer.py --optimizer MatrixFTRL
 
 Stop it and run it again: it resumes from the last checkpoint.
 """
@@ -37,11 +37,12 @@ def with_lora(model):
     return peft.get_peft_model(model, config)
 
 
-def make_trainer(model, rows, folder, optimizer=olu.torch.AdamW, options=None, **arguments):
-    """`options` go to the optimizer, and `arguments` to `TrainingArguments`."""
+def make_trainer(model, rows, folder, **arguments):
+    """An ordinary Trainer. `arguments` go to `TrainingArguments`."""
     defaults = {
         "max_steps": 60,
         "per_device_train_batch_size": 4,
+        "learning_rate": 1e-3,
         "weight_decay": 0.01,
         "eval_strategy": "steps",
         "eval_steps": 20,
@@ -56,8 +57,6 @@ def make_trainer(model, rows, folder, optimizer=olu.torch.AdamW, options=None, *
         transformers.TrainingArguments(str(folder), **defaults | arguments),
         train_dataset=examples[:-16],
         eval_dataset=examples[-16:],
-        # The one line that differs from torch. The Trainer then ignores its own `learning_rate`.
-        optimizer_cls_and_kwargs=(optimizer, {"lr": 1e-3, **(options or {})}),
     )
 
 
@@ -65,7 +64,6 @@ def train(trainer):
     """Start or resume, and save the result."""
     folder = Path(trainer.args.output_dir)
     trainer.train(resume_from_checkpoint=get_last_checkpoint(folder) if folder.is_dir() else None)
-    trainer.optimizer.eval()  # with `ema=` or `query="uniform"`, the weights to keep
     trainer.save_model(folder / "final")
 
 
@@ -73,7 +71,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", default="out/distilgpt2-lora")
     parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--optimizer", choices=["AdamW", "Muon", "MatrixFTRL"], default="AdamW")
     given = parser.parse_args()
     transformers.set_seed(0)
     model, rows = load()
-    train(make_trainer(with_lora(model), rows, given.out, max_steps=given.steps))
+    trainer = make_trainer(with_lora(model), rows, given.out, max_steps=given.steps)
+    olu.hf.use(trainer, getattr(olu.torch, given.optimizer), ema=0.9)
+    trainer.add_callback(olu.hf.MonitorCallback(trainer, every=20))  # writes monitor.html
+    train(trainer)

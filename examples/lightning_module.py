@@ -36,16 +36,14 @@ class Sine(lightning.LightningModule):
         x = torch.linspace(-3, 3, 100)[:, None]
         return DataLoader(TensorDataset(x, x.sin()), batch_size=100)
 
-    # Only `ema=` and `query="uniform"` need these two, since Lightning does not switch modes.
-    def on_validation_start(self):
-        for optimizer in self.trainer.optimizers:
-            optimizer.eval()
-
-    def on_train_batch_start(self, batch, batch_idx):
-        for optimizer in self.trainer.optimizers:
-            optimizer.train()
-
 
 if __name__ == "__main__":
     lightning.seed_everything(0)
-    lightning.Trainer(max_epochs=20, gradient_clip_val=1.0, default_root_dir="out").fit(Sine())
+    callbacks = [
+        olu.lightning.ModeCallback(),  # validates and saves the average
+        olu.lightning.MonitorCallback(),  # writes monitor.html beside the logs
+    ]
+    trainer = lightning.Trainer(
+        max_epochs=20, gradient_clip_val=1.0, default_root_dir="out", callbacks=callbacks
+    )
+    trainer.fit(Sine())

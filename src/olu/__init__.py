@@ -10,11 +10,13 @@ from olu.learners import *  # noqa: F403
 
 __version__ = "0.1.0"
 
-# Loaded on first use, so that `import olu` costs no torch, JAX, SciPy or Matplotlib.
+# Loaded on first use, so that `import olu` costs no torch, JAX, SciPy, Matplotlib or trainer.
 _LAZY = {
     "bounds": "olu.analysis.bounds",
     "regret": "olu.analysis.regret",
     "streams": "olu.analysis.streams",
+    "hf": "olu.hf",
+    "lightning": "olu.lightning",
     "optax": "olu.optax",
     "torch": "olu.torch",
     "tuning": "olu.tuning",

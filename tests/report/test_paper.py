@@ -79,10 +79,16 @@ def test_figure_2_states_its_reading_and_the_crossing(report):
     assert int(crossing.replace(",", "")) == pytest.approx(12_700, rel=0.05)
 
 
+def test_the_chapter_on_matrices_shows_a_regret_within_its_bound(report, open_page):
+    note = open_page(report[0] / "index.html").locator("#matrices .note").inner_text()
+    paid, bound = map(float, re.search(r"is ([\d.]+), and the bound is ([\d.]+)\.", note).groups())
+    assert 0 < paid < bound
+
+
 def test_the_page_loads_offline(report, open_page):
     page = open_page(report[0] / "index.html")
     assert page.locator("section section:has(.formula)").count() == len(report[2])
-    assert page.locator("img").count() == 10
+    assert page.locator("img").count() == 11
     assert page.locator(".bad").count() == 0
 
 

@@ -256,7 +256,7 @@ def _numbers(learner: Learner, traced: Variants, lr: float) -> Mapping[Name, flo
 
 @functools.lru_cache(64)
 def _kept_numbers(traced: Variants, *settings: float) -> dict[Name, float]:
-    """Room for them, as they take as long as a short game. A user's learner is always traced anew."""
+    """They take as long as a short game. A user's learner is traced anew, so finds none here."""
     return {}
 
 

@@ -20,7 +20,7 @@ def paper(
     """Check each claim of the paper by computation. The exit status is 1 if any fails."""
     require_writable(out)
     from olu.experiments.findings.chapter import chapter as findings
-    from olu.experiments.paper import document
+    from olu.experiments.paper import document, matrices
 
     def report(claim: document.Claim) -> None:
         badge = document.verdict(claim)
@@ -31,7 +31,7 @@ def paper(
                 typer.echo(f"    {check.to_dict()}")
 
     chapters = document.check(report)
-    document.write(chapters, out, [findings(full)])
+    document.write(chapters, out, [matrices.chapter(), findings(full)])
     claims = [claim for chapter in chapters.values() for claim in chapter]
     typer.echo(
         f"\n{document.summary(claims)}\nWrote {out / 'index.html'} and {out / 'claims.json'}"
