@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -45,6 +46,12 @@ def use(trainer: Trainer, optimizer: type[OLU] = AdamW, **options: Any) -> None:
         raise ValueError(
             "the Trainer has an optimizer already: call use before train, and pass no `optimizers`"
         )
+    try:  # now, as the optimizer is only made when training starts
+        inspect.signature(optimizer).bind(
+            trainer.model, **_arguments(trainer.args, optimizer, options) | options
+        )
+    except TypeError as error:
+        raise TypeError(f"{optimizer.__name__}: {error}") from None
     hooks = _Hooks(trainer, optimizer, options)
     # The Trainer calls what is no optimizer's class, and calls the result with the model.
     trainer.optimizer_cls_and_kwargs = hooks.factory, {}
@@ -166,6 +173,10 @@ class MonitorCallback(TrainerCallback):
     ) -> None:
         _require_trainer(trainer)
         require_count("every", every)
+        if not isinstance(batch, Mapping | None):
+            raise TypeError(
+                f"batch must map the model's inputs by name, not {type(batch).__name__}"
+            )
         self._trainer, self._every, self._given, self._folder = trainer, every, batch, folder
         self._recording: Recording | None = None
         self.monitor: Monitor | None = None
@@ -199,16 +210,14 @@ class MonitorCallback(TrainerCallback):
             self._folder or args.output_dir,
             trainer.state.global_step,
             writes=args.should_save,
+            rehearse=self._given is not None,
         )
         self.monitor = self._recording.monitor
 
     def _loss(self, batch: Any, items: Any) -> torch.Tensor:
-        trainer = self._trainer
+        trainer, model = self._trainer, self._trainer.model_wrapped.train()
+        inputs = copy.deepcopy(batch)  # `compute_loss` may pop the labels
         with trainer.compute_loss_context_manager():
-            model, inputs = (
-                trainer.model_wrapped.train(),
-                copy.deepcopy(batch),
-            )  # it pops the labels
             return trainer.compute_loss(model, inputs, num_items_in_batch=items).mean()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

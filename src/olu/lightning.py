@@ -82,6 +82,8 @@ class MonitorCallback(Callback):
         folder: str | os.PathLike | None = None,
     ) -> None:
         require_count("every", every)
+        if not (loss is None or callable(loss)):
+            raise TypeError(f"loss must be a function of the module and a batch, not {loss!r:.60}")
         self._every, self._given, self._own_loss, self._folder = every, batch, loss, folder
         self._recording: Recording | None = None
         self.monitor: Monitor | None = None
@@ -117,6 +119,7 @@ class MonitorCallback(Callback):
             self._folder or trainer.log_dir or trainer.default_root_dir,
             trainer.global_step,
             writes=trainer.is_global_zero,
+            rehearse=self._given is not None or self._own_loss is not None,
         )
         self.monitor = self._recording.monitor
 
@@ -128,6 +131,11 @@ class MonitorCallback(Callback):
                     return self._own_loss(module, batch)
             takes_index = is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2)
             output = trainer.strategy.training_step(batch, *[0] * takes_index)
+        if output is None:
+            raise ValueError(
+                "training_step skipped the batch that the monitor probes on: give MonitorCallback "
+                "another `batch`, or a `loss`"
+            )
         return output["loss"] if isinstance(output, dict) else output
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:

@@ -21,6 +21,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 hf = example("hf_trainer")
 
 
+@pytest.fixture(autouse=True)
+def no_model_card(monkeypatch):
+    """It is most of the time that a checkpoint takes."""
+    monkeypatch.setattr(hf.peft.PeftModel, "create_or_update_model_card", lambda *_: None)
+
+
 def trainer(folder, optimizer=olu.torch.AdamW, options=None, lora=True, dropout=0.0, **arguments):
     transformers.set_seed(0)
     sizes = {"vocab_size": 20, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
@@ -103,6 +109,16 @@ def test_a_rate_among_the_options_is_the_optimizers_own():
     assert {p: lr for lr, p in rates(ours)} == {p: lr for lr, p in rates(direct)}
 
 
+def test_any_learner_trains_and_lora_factors_are_its_matrices():
+    run = trainer("any", olu.torch.OLU, {"learner": olu.Muon()}, **OWN)
+    start = weights(run.model)
+    run.train()
+    assert not torch.equal(weights(run.model), start)
+    groups = [group for group in run.optimizer.param_groups if group["params"]]
+    assert all(group["matrix"] and group["initial_lr"] == 3e-3 for group in groups)
+    assert sum(p.numel() for group in groups for p in group["params"]) == len(start)
+
+
 def test_a_search_gets_a_new_optimizer_with_each_trials_arguments():
     run = trainer("search", max_steps=1, eval_strategy="no", save_strategy="no")
     run.model_init = lambda: copy.deepcopy(run.model)
@@ -118,6 +134,11 @@ def test_what_would_not_train_with_olu_is_refused():
         olu.hf.use(run.model)
     with pytest.raises(TypeError, match="class of an olu optimizer"):
         olu.hf.use(run, torch.optim.AdamW)
+    with pytest.raises(TypeError, match=r"Muon: .* argument 'emma'"):
+        olu.hf.use(run, olu.torch.Muon, emma=0.9)
+    with pytest.raises(TypeError, match=r"OLU: missing .* 'learner'"):
+        olu.hf.use(run, olu.torch.OLU)
+    assert run.optimizer_cls_and_kwargs is None
     olu.hf.use(run)
     run.create_optimizer = lambda: setattr(
         run, "optimizer", torch.optim.SGD(run.model.parameters())
@@ -256,7 +277,9 @@ def monitored(run, every=4, **options):
 def test_the_monitor_changes_nothing_and_reaches_the_loggers(kind, options, capsys, no_page):
     arguments = OWN | {"label_smoothing_factor": 0.1}  # with which compute_loss pops the labels
     (plain := trainer("plain", kind, options, dropout=0.1, **arguments)).train()
-    callback, logger = monitored(run := trainer("run", kind, options, dropout=0.1, **arguments))
+    run = trainer("run", kind, options, dropout=0.1, **arguments)
+    held = dict.fromkeys(["input_ids", "labels"], torch.ones(5, 8, dtype=torch.long))
+    callback, logger = monitored(run, batch=held if kind else None)
     run.train()
     assert torch.equal(weights(run.model), weights(plain.model))
     assert list(logger.scalars) == [4, 6]
@@ -304,11 +327,18 @@ def test_a_resumed_run_keeps_the_earlier_log_and_starts_from_the_training_weight
     assert (len(first), second.tolist()) == (2, first[1:].tolist())
 
 
-def test_a_folder_that_cannot_be_made_stops_the_run_before_its_first_step():
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"folder": "file/monitor"}, "cannot make the folder"),
+        ({"batch": {"input_ids": torch.ones(5, 8, dtype=torch.long)}}, "did not return a loss"),
+    ],
+)
+def test_a_bad_folder_or_batch_stops_the_run_before_its_first_step(options, message):
     Path("file").touch()
     run = trainer("run")
-    start, _ = weights(run.model), monitored(run, folder="file/monitor")
-    with pytest.raises(ValueError, match="cannot make the folder"):
+    start, _ = weights(run.model), monitored(run, **options)
+    with pytest.raises(ValueError, match=message):
         run.train()
     assert torch.equal(weights(run.model), start)
 

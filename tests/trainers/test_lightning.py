@@ -24,7 +24,8 @@ Sine = example("lightning_module").Sine
 def sine(optimizer=None, **options):
     class WithOptimizer(Sine):
         def configure_optimizers(self):
-            return optimizer(self.parameters(), lr=0.02, **options)
+            given = self if issubclass(optimizer, olu.torch.OLU) else self.parameters()
+            return optimizer(given, lr=0.02, **options)
 
     torch.manual_seed(0)
     return WithOptimizer() if optimizer else Sine()
@@ -68,11 +69,14 @@ def test_lightning_clips_under_a_gradient_scaler(clipper):
     assert_same_path(weights(ours), weights(theirs), start)
 
 
-def test_lightning_resumes_bit_for_bit_from_averaged_weights():
-    whole, first, resumed = sine(), sine(), sine()
-    fit(whole, max_epochs=2)
-    fit(first).save_checkpoint("first.ckpt")
-    fit(resumed, "first.ckpt", max_epochs=2)
+@pytest.mark.parametrize("kind", [olu.torch.AdamW, olu.torch.Muon, olu.torch.MatrixFTRL])
+def test_lightning_resumes_bit_for_bit_from_averaged_weights_and_under_a_monitor(kind, no_page):
+    whole, first, resumed = (sine(kind, ema=0.5) for _ in range(3))
+    fit(whole, max_epochs=2, accumulate_grad_batches=2)
+    fit(first, accumulate_grad_batches=2).save_checkpoint("first.ckpt")
+    callbacks = [olu.lightning.MonitorCallback(5)]
+    fit(resumed, "first.ckpt", callbacks, max_epochs=2, accumulate_grad_batches=2)
+    assert np.load("monitor-from-8.npz")["ledger_steps"].tolist() == [2, 7, 8]
     assert torch.equal(weights(resumed), weights(whole))
     assert not torch.equal(weights(resumed), weights(first))
 
@@ -193,6 +197,22 @@ def test_manual_optimization_needs_a_loss(no_page):
     fit(module, callbacks=[callback]), fit(plain)
     assert torch.equal(weights(module), weights(plain))
     assert callback.monitor.scalars()["ledger/total"] < 0
+
+
+def test_a_loss_that_cannot_be_probed_stops_the_run_before_its_first_step():
+    class Skips(Sine):
+        def training_step(self, batch):
+            return super().training_step(batch) if batch else None
+
+    with pytest.raises(TypeError, match="loss must be a function"):
+        olu.lightning.MonitorCallback(loss=torch.ones(()))
+    module = Skips()
+    start = weights(module)
+    with pytest.raises(ValueError, match="must return one number"):
+        fit(module, callbacks=[olu.lightning.MonitorCallback(loss=lambda m, b: m.net(b[0]))])
+    with pytest.raises(ValueError, match="skipped the batch that the monitor probes on"):
+        fit(module, callbacks=[olu.lightning.MonitorCallback(batch=[])])
+    assert torch.equal(weights(module), start)
 
 
 def test_a_crash_still_leaves_the_log(no_page):

@@ -27,7 +27,10 @@ def in_mode(optimizers: Iterable[Any], training: bool) -> Iterator[None]:
 
 
 class Recording:
-    """A monitor on one call of a trainer, which starts after `step` steps."""
+    """A monitor on one call of a trainer, which starts after `step` steps.
+
+    With `rehearse`, a `loss` that cannot be probed raises now, and not at the first probe.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,9 @@ class Recording:
         loss: Callable[[], torch.Tensor],
         folder: str | os.PathLike,
         step: int,
+        *,
         writes: bool,
+        rehearse: bool,
     ) -> None:
         if "://" in str(folder):
             raise ValueError(f"the monitor cannot write to {folder}: give it a local `folder`")
@@ -46,6 +51,9 @@ class Recording:
         self._path = Path(folder, f"monitor-from-{step}" if step else "monitor")
         self._optimizer, self._loss, self._probed, self._writes = optimizer, loss, step, writes
         with in_mode([optimizer], training=True):
+            if rehearse:  # on a monitor of its own, so that the ledger gets no entry
+                with contextlib.closing(Monitor(model, optimizer, probes=True)) as trial:
+                    trial.probe(loss, max_evaluations=3)
             self.monitor = Monitor(model, optimizer, probes=True)
 
     def probe(self, step: int) -> dict[str, float]:
