@@ -12,6 +12,7 @@ from olu.cli import app
 from olu.experiments.paper import document
 from olu.experiments.paper.claims import Check, Claim, Correction
 from olu.experiments.paper.sections import conversion, disguise, theorems, tightness
+from olu.report.page import Section
 
 
 def run(folder):
@@ -100,6 +101,8 @@ def test_a_broken_identity_fails_the_command(tmp_path, monkeypatch):
 
     monkeypatch.setattr(olu.bounds, "interval_regret", off)
     monkeypatch.setattr(document, "SECTIONS", [conversion])
+    for chapter in ("paper.matrices", "findings.chapter"):  # they have no verdict, and are slow
+        monkeypatch.setattr(f"olu.experiments.{chapter}.chapter", lambda *_: Section("", []))
     result, claims = run(tmp_path)
     assert result.exit_code == 1
     assert [name for name, claim in claims.items() if not claim["holds"]] == ["lemma-b.5"]
