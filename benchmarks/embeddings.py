@@ -7,7 +7,7 @@ import statistics
 import time
 
 import torch
-from harness import Row, main
+from harness import Row, compare, main
 
 import olu
 
@@ -53,7 +53,30 @@ def case(name, rows=1_000_000, width=64, uniform=False, optimizer=olu.torch.Adam
     return Row(f"{name}, {rows // 10**6}M x {width}", statistics.mean(mine), peers)
 
 
+def small(rows, width, count):
+    """Beside torch's AdamW on a dense gradient."""
+
+    def stepper(kind, **options):
+        table = torch.nn.Embedding(rows, width, sparse=kind is olu.torch.AdamW)
+        optimizer, upstream = kind(table.parameters(), **options), torch.randn(count, width) / count
+        if table.sparse:
+            olu.torch.lazy_embeddings(table, optimizer)
+
+        def step():
+            optimizer.zero_grad()
+            table(torch.randint(rows, (count,))).backward(upstream)
+            optimizer.step()
+
+        return step
+
+    peers = {"dense fused": stepper(torch.optim.AdamW, fused=True)}
+    peers["dense default"] = stepper(torch.optim.AdamW)
+    return compare(f"Lazy AdamW, {count} ids, {rows} x {width}", stepper(olu.torch.AdamW), peers)
+
+
 def rows(scale):
+    yield small(1000 * scale, 16, 256)
+    yield small(10_000 * scale, 32, 1024)
     million = 1_000_000 * scale
     yield case("Lazy AdamW, heavy-tailed ids", million)
     yield case("Lazy AdamW, uniform ids", million, uniform=True)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from stand_in import StandIn
 
+from olu.torch import parameters
 from olu.torch.engine.tables import devices
 
 GPU = torch.cuda.is_available()
@@ -20,6 +21,13 @@ def stand_in(monkeypatch):
     """Call it with "cuda" or "mps", for a `StandIn` that lasts to the end of the test."""
     with contextlib.ExitStack() as stack:
         yield lambda kind: stack.enter_context(StandIn(kind, monkeypatch))
+
+
+@pytest.fixture(autouse=True)
+def by_rows(request, monkeypatch):
+    """Treat the tests' small tables as large ones, which are stepped row by row."""
+    if not request.node.get_closest_marker("small_tables"):
+        monkeypatch.setattr(parameters, "FEW_COORDINATES", {})
 
 
 @pytest.fixture(params=["numba", "triton", "eager", "stand-in"])

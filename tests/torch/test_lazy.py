@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import olu
+from olu.torch import parameters
 
 ROWS, WIDTH = 30, 4
 OPTIONS = {"lr": 0.05, "weight_decay": 0.3}
@@ -288,4 +289,5 @@ def test_ddp(tmp_path):
 
 
 if __name__ == "__main__":
+    parameters.FEW_COORDINATES.clear()
     replica(int(sys.argv[1]), sys.argv[2])

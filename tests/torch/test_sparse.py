@@ -283,3 +283,29 @@ def test_a_gradient_with_a_bad_index_is_refused(index):
     with pytest.raises(IndexError, match="out of range"):
         optimizer.step()
     assert torch.equal(model.weight, before.weight)
+
+
+@pytest.mark.small_tables
+def test_a_small_table_takes_the_full_pass(device):
+    batches, adamw = heavy_tailed(12), functools.partial(olu.torch.AdamW, lr=0.05)
+    model, optimizer = make(adamw, lazy=True, device=device)
+    oracle = table(False, torch.float64)
+    train(oracle, torch.optim.AdamW(oracle.parameters(), lr=0.05), batches)
+    assert not is_behind(train(model, optimizer, batches))
+    assert_same_move(model, oracle, table(False).weight.detach())
+
+
+@pytest.mark.small_tables
+def test_only_a_large_table_is_lazy():
+    assert is_behind(train(*make(olu.torch.AdamW, lazy=True, rows=2**17), heavy_tailed(2)))
+
+
+@pytest.mark.small_tables
+@pytest.mark.parametrize("row", [-1, ROWS])
+def test_an_index_past_a_small_table_is_refused(row):
+    model, optimizer = make(olu.torch.AdamW, lazy=False)
+    values, shape = torch.ones(1, 5), (ROWS, 5)
+    model.weight.grad = torch.sparse_coo_tensor([[row]], values, shape, check_invariants=False)
+    with pytest.raises(IndexError, match="out of range"):
+        optimizer.step()
+    assert torch.equal(model.weight, table(False).weight)

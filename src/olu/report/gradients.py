@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from olu.analysis.comparison import BETAS, Comparison, Score, checked_betas, compare
+from olu.analysis.comparison import BETAS, Comparison, Score, compare
 from olu.analysis.reading import read_gradients
 from olu.analysis.training.log import Log, is_log, read_log
 from olu.learners import Learner

@@ -5,8 +5,10 @@ import functools
 import math
 import mmap
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from olu.kernels.axes import MATRIX, Axes
@@ -19,6 +21,9 @@ _DTYPES = {
     torch.float16: "float16",
     torch.bfloat16: "bfloat16",
 }
+
+FEW_COORDINATES = {"cpu": 2**19, "cuda": 2**24}
+"""Up to this size, a pass over a whole table costs less than sorting out a sparse gradient's rows."""
 
 
 class Allocator:
@@ -130,7 +135,7 @@ class LocalParameter:
             )
         part = real(distributed.local_like(tensor, self.param).resolve_conj())
         if part.layout is not torch.strided:
-            part = part.to_dense()
+            part = _dense(part, f"the sparse {what} of {self.label}")
         require_storage(part, f"the {what} of {self.label}")
         return part if self.fits(part, dtype) else self.new(dtype).copy_(part.detach())
 
@@ -151,6 +156,30 @@ class LocalParameter:
 
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+def is_small(table: torch.Tensor) -> bool:
+    return table.numel() <= FEW_COORDINATES.get(table.device.type, 0)
+
+
+def _dense(tensor: torch.Tensor, label: str) -> torch.Tensor:
+    """Unlike `to_dense`, this checks the indices, and sums 16-bit values in float32."""
+    if not tensor.is_sparse or tensor.sparse_dim() == 0:
+        return tensor.to_dense()
+    indices, values = (part(tensor) for part in _compat.sparse_parts)
+    values = values.detach().to(torch.promote_types(values.dtype, torch.float32))
+    if tensor.is_cpu:
+        require_in_range(indices.numpy(force=True), tensor.shape, label)
+    total = values.new_zeros(tensor.shape)
+    if len(indices) == 1 and tensor.is_cpu:  # on a GPU, its order of sums varies
+        return total.index_add_(0, indices[0], values)
+    return total.index_put_(tuple(indices), values, accumulate=True)
+
+
+def require_in_range(indices: np.ndarray, shape: Sequence[int], label: str) -> None:
+    """`indices` has a row for each of the first axes."""
+    if indices.size and (indices.min() < 0 or (indices.max(1) >= shape[: len(indices)]).any()):
+        raise IndexError(f"{label} has an index out of range")
 
 
 def home_of(param: LocalParameter) -> torch.device:

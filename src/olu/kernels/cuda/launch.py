@@ -1,6 +1,5 @@
 """Compile a program with Triton, which caches it on disk, and bind it to its tables."""
 
-import contextlib
 import functools
 import hashlib
 import linecache
@@ -41,24 +40,31 @@ class Launch:
         lanes: int = 0,
         keep: Any = None,
     ) -> None:
-        self._keep = keep  # whatever owns the memory that the tables point to
         lowered = lower(program)
-        self._kernel = compile_kernel(lowered)
-        self._arguments = (stride, *(tables[program.tables[at]] for at in lowered.tables))
-        self._options = launch_options(program, lanes or LANES)
+        self._tables = [tables[program.tables[at]] for at in lowered.tables]
+        self._keep = keep  # whatever owns the memory that the tables point to
+        self._device, options = self._tables[0].device, launch_options(program, lanes or LANES)
+        self._kernel, self._options = compile_kernel(lowered), options
+        self._arguments: tuple = (stride, *self._tables)
         # Triton builds and loads a kernel at its first launch. With an empty one, any failure comes
         # now, before a step has changed anything.
-        self._launch(self._arguments[1].new_empty((0, JOB_WIDTH), dtype=torch.int64))
+        jobs = self._tables[0].new_empty((0, JOB_WIDTH), dtype=torch.int64)
+        with torch.cuda.device(self._device if jobs.is_cuda else -1):
+            built = self._kernel[(0,)](jobs, *self._arguments, **options)
+        if jobs.is_cuda:  # and not Triton's interpreter
+            # Looking the kernel up by its arguments would cost several times the launch itself.
+            addresses = (table.data_ptr() for table in self._tables)
+            self._kernel, self._options = built, {}
+            self._arguments = (stride, *addresses, options["LANES"], options["TAIL"])
 
     def __call__(self, jobs: torch.Tensor, work: int) -> None:
         """Queue the jobs on their device's current stream."""
-        if jobs.shape[0]:
-            self._launch(jobs)
-
-    def _launch(self, jobs: torch.Tensor) -> None:
-        # Triton launches on the current device, wherever the tensors are.
-        with torch.cuda.device(jobs.device) if jobs.is_cuda else contextlib.nullcontext():
-            self._kernel[(jobs.shape[0],)](jobs, *self._arguments, **self._options)
+        if not (count := jobs.shape[0]):
+            return
+        if jobs.is_cuda and torch.cuda.current_device() != self._device.index:
+            with torch.cuda.device(self._device):  # Triton launches on the current one
+                return self(jobs, work)
+        self._kernel[count, 1, 1](jobs, *self._arguments, **self._options)
 
 
 def check(device: torch.device) -> None:

@@ -23,7 +23,7 @@ from olu.torch.engine.tables.devices import CPU, Device
 from olu.torch.engine.tables.guards import NONES, gradient_of, is_sparse
 from olu.torch.engine.totals import Total
 from olu.torch.groups import Group, labelled
-from olu.torch.parameters import Allocator, LocalParameter
+from olu.torch.parameters import Allocator, LocalParameter, is_small
 from olu.torch.state.adopt import adopt, step_of
 from olu.torch.state.owners import is_owned, owners
 
@@ -188,7 +188,8 @@ class Plan:
                 make = ReplicatedMatrices if member.ranks and make is MatrixBatch else make
             else:
                 is_plain = local.weight is param and param.is_contiguous() and local.size > 0
-                local.rows = is_plain and device.backend != "eager"
+                is_worth = hasattr(param, "lazy_history") or not is_small(param)
+                local.rows = is_plain and is_worth and device.backend != "eager"
             alone = is_sparse(param.grad, local) or (local.rows and hasattr(param, "lazy_history"))
             cut = distributed.is_sharded(param), distributed.peers(param), member.ranks
             kind = waves[local], device, step, sparse_batch if alone else make, alone and local, cut

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from olu.torch import _compat
+from olu.torch.parameters import require_in_range
 from olu.torch.sparse.rows import add_rows, number_rows
 
 
@@ -18,8 +19,7 @@ def coalesce(
     """
     listed, values = (part(gradient) for part in _compat.sparse_parts)
     leading, indices = gradient.shape[: gradient.sparse_dim()], listed.numpy(force=True)
-    if indices.size and (indices.min() < 0 or (indices.max(axis=1) >= leading).any()):
-        raise IndexError(f"the sparse gradient of {label} has an index out of range")
+    require_in_range(indices, leading, f"the sparse gradient of {label}")
     ids = indices[0] if len(leading) == 1 else np.ravel_multi_index(tuple(indices), leading)
     width = math.prod(gradient.shape[len(leading) :])
     values = values.detach().to(dtype).reshape(len(ids), width).contiguous()

@@ -13,6 +13,7 @@ from torch import nn
 
 from olu.torch import _compat
 from olu.torch.engine.atomic import Atomic
+from olu.torch.parameters import is_small
 
 if TYPE_CHECKING:
     from olu.torch.sparse.history import History
@@ -103,7 +104,7 @@ def lazy_embeddings(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     """Make steps on the model's `sparse=True` embeddings cost only the rows that they touch.
 
     The result stays that of the dense optimizer: a row makes up for the steps that it missed just
-    before anything reads it. Where that cannot be exact, a step takes the full pass instead.
+    before anything reads it. Where that is inexact or slower, a step takes the full pass instead.
 
     >>> import olu, torch
     >>> table = torch.nn.Embedding(100_000, 8, sparse=True)
@@ -129,7 +130,7 @@ def lazy_embeddings(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     if not tables:
         warnings.warn("the optimizer trains no embedding with sparse=True here", stacklevel=2)
     _compat.claim_dispatch_key(_read)
-    for table in tables:
+    for table in (table for table in tables if not is_small(table.weight)):
         if type(table.weight) is nn.Parameter:  # in place, so that references taken earlier follow
             table.weight.__class__ = LazyParameter
         vars(table)["__prepare_scriptable__"] = _BeforeScripting(table)

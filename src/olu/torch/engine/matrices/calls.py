@@ -9,7 +9,7 @@ import torch
 from olu import ops
 from olu.compile.schedule.stages import Call
 
-# From this side on, a symmetric product saves more than the copying of its triangle costs.
+# From this side on, a CPU's symmetric product saves more than the copying of its triangle costs.
 _SYMMETRIC_FROM, _STRIP = 512, 256
 
 
@@ -23,7 +23,7 @@ def bind(
         a, b = operands
         if not out.is_contiguous():  # it is stored as its transpose
             a, b, out = b.mT, a.mT, out.mT
-        is_split = call.value and out.shape[-1] >= _SYMMETRIC_FROM
+        is_split = call.value and out.shape[-1] >= _SYMMETRIC_FROM and out.is_cpu
         run = _symmetric(a, b, out) if is_split else functools.partial(torch.bmm, a, b, out=out)
     elif call.op == "outer":
         run = functools.partial(torch.mul, *operands, out=out)
