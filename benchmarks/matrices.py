@@ -1,6 +1,6 @@
 """A step of each learner that sees a tensor or a matrix, on the hidden matrices of four models.
 
-HeavyBall runs without `torch.compile`, which takes minutes a model, unless OLU_BENCH_COMPILE is set.
+HeavyBall runs without `torch.compile`, which takes minutes, unless OLU_BENCH_COMPILE is set.
 """
 
 import os

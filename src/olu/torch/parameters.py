@@ -23,7 +23,7 @@ _DTYPES = {
 }
 
 FEW_COORDINATES = {"cpu": 2**19, "cuda": 2**24}
-"""Up to this size, a pass over a whole table costs less than sorting out a sparse gradient's rows."""
+"""Up to this size, a pass over a table costs less than sorting out a sparse gradient's rows."""
 
 
 class Allocator:

@@ -62,7 +62,7 @@ def _own_parameters(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
 
 
 def _heads(modules: Collection[nn.Module]) -> set[Any]:
-    """Those that a model names, and its last layer if that has an output for each row of a table."""
+    """Those that a model names, and a last layer with an output for each row of a table."""
     layers = [module for module in modules if isinstance(module, nn.Linear)]
     tables = {module.num_embeddings for module in modules if isinstance(module, nn.Embedding)}
     last = (m for m in layers[-1:] if m.out_features in tables and m.out_features >= _VOCABULARY)
