@@ -17,6 +17,7 @@ from rich.table import Table
 from olu.experiments import optimizers
 from olu.experiments.corpus import Corpus
 from olu.files import require_writable
+from olu.step.formats import FORMATS
 
 PLOT = "loss.png"
 
@@ -55,7 +56,7 @@ def train(
         int, typer.Option(min=0, max=2**32 - 1, help="Sets the first weights and the batches.")
     ] = 0,
     state: Annotated[
-        Literal["full", "compact", "8bit"],
+        Literal[*FORMATS],  # type: ignore[valid-type]
         typer.Option(help="How olu's optimizers store their state."),
     ] = "full",
     device: Annotated[str, typer.Option(help="cpu, cuda, cuda:1, mps and so on.")] = "cpu",

@@ -49,6 +49,8 @@ class Format:
 
 FORMATS = {"full": 0.0, "compact": 0.005, "8bit": 0.04}
 """By the name that `state=` takes, the error of an update as a share of its norm."""
+WITH_BLOCKS = ("8bit",)
+"""The formats in which neighbouring coordinates may share a scale."""
 
 
 def choose(
@@ -62,7 +64,7 @@ def choose(
     allowed = FORMATS[name] ** 2 / 2 if jumps else FORMATS[name]
     chosen, left = [], {field for field, kind in kinds.items() if kind != "exact"}
     allowed /= math.sqrt(max(len(left), 1))
-    for code in _candidates(kinds, blocks and name == "8bit"):
+    for code in _candidates(kinds, blocks and name in WITH_BLOCKS):
         errors = zip(code.fields, code.errors, strict=True)
         if all(f in left and error * math.sqrt(memory[f]) <= allowed for f, error in errors):
             chosen.append(code)

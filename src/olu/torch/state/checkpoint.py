@@ -8,6 +8,7 @@ import torch
 
 from olu import learners
 from olu.compile.step import TRAINING_WEIGHT, Dtypes
+from olu.step.formats import WITH_BLOCKS
 from olu.step.options import OURS
 from olu.step.update import has_own_output
 from olu.torch import _compat, distributed
@@ -63,7 +64,7 @@ def finish(saved: dict[str, Any], groups: Sequence[Group], optimizer: Any, skipp
             # Only the rounding of 16-bit weights reads Muon's count.
             if group.rule.is_matrix and _is_torchs(group) and param.weight.element_size() > 2:
                 saved["state"][index] = _hiding(stored, "step")
-    if any(group.options.state == "8bit" for group in groups):
+    if any(group.options.state in WITH_BLOCKS for group in groups):
         for index, param, stored, group in _entries(saved, groups, optimizer):
             if group.rule.is_matrix:  # it has no codes with blocks
                 continue
