@@ -112,6 +112,8 @@ class Broken(olu.SGD):
         (GRADIENTS, {"path": -1}, "path must be"),
         (GRADIENTS, {"learners": {"Adam": olu.Adam()}}, "another name"),
         (GRADIENTS, {"learners": [Broken()]}, r"Broken\(\) played NaN in round"),
+        (GRADIENTS, {"learners": [olu.LAMB()]}, "LAMB sees a whole tensor"),
+        (np.ones((9, 3, 3)), {"learners": [olu.Muon()]}, "Muon sees a whole tensor or matrix"),
         (GRADIENTS[:1], {}, "two rounds"),
         (0 * GRADIENTS, {}, "every gradient is zero"),
         (GRADIENTS * 1e300, {}, "Rescale"),

@@ -13,6 +13,7 @@ from olu.analysis import bounds, regret
 from olu.analysis.inputs import as_rounds
 from olu.analysis.play import sweep
 from olu.analysis.reading.limits import require_size
+from olu.compile.rules.tracing import variants
 from olu.learners import Learner
 from olu.learners.base import require
 
@@ -207,6 +208,11 @@ def _guests(learners: Mapping[str, Learner] | Sequence[Learner], taken: list[str
     for name, learner in named.items():
         if not isinstance(learner, Learner):
             raise TypeError(f"expected a learner, such as olu.Adam(), not {learner!r}")
+        if not variants(learner).get(learner).is_local:  # it would see a block of columns at a time
+            raise ValueError(
+                f"each coordinate is played apart here, and {type(learner).__name__} sees a whole "
+                "tensor or matrix. Use olu.play, or race it with olu.compare"
+            )
         if name in taken:
             raise ValueError(f"a learner named {name!r} always takes part: choose another name")
     return [Entrant(str(name), learner) for name, learner in named.items()]
