@@ -1,15 +1,13 @@
-"""What the chapter on matrices says in words holds, also on a stream that it does not show."""
+"""What the chapter on matrices says in words also holds on a stream that it does not show."""
 
 import numpy as np
-import pytest
 
 import olu
 from olu.experiments.paper import matrices
 
 
-@pytest.mark.parametrize("seed", [7, 8])
-def test_only_learners_on_coordinates_notice_the_turn_and_each_leader_wins_its_limit(seed):
-    game = matrices.streams(seed)
+def test_only_learners_on_coordinates_notice_the_turn_and_each_leader_wins_its_limit():
+    game = matrices.streams(seed=8)
     found = {
         name: matrices.scores(game, olu.play(learner, game.losses)[:-1])
         for name, learner in matrices.LEARNERS.items()

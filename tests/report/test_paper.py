@@ -80,8 +80,16 @@ def test_figure_2_states_its_reading_and_the_crossing(report):
     assert int(crossing.replace(",", "")) == pytest.approx(12_700, rel=0.05)
 
 
-def test_the_chapter_on_matrices_shows_a_regret_within_its_bound(report, open_page):
-    note = open_page(report[0] / "index.html").locator("#matrices .note").inner_text()
+def test_the_chapter_on_matrices_shows_what_it_says(report, open_page):
+    chapter = open_page(report[0] / "index.html").locator("#matrices")
+    _, *rows = chapter.locator("table").last.locator("tr").all_inner_texts()
+    names, *columns = zip(*map(str.split, rows), strict=True)
+    axes, turned, _, box, ball = (dict(zip(names, map(int, c), strict=True)) for c in columns)
+    assert all(turned[name] < 0.9 * axes[name] for name in ("Signum", "Adam"))
+    for name in ("Muon", "OneSidedFTRL", "MatrixFTRL"):
+        assert axes[name] == turned[name] > turned["Adam"]
+    assert (max(box, key=box.get), max(ball, key=ball.get)) == ("Signum", "Muon")
+    note = chapter.locator(".note").inner_text()
     paid, bound = map(float, re.search(r"is ([\d.]+), and the bound is ([\d.]+)\.", note).groups())
     assert 0 < paid < bound
 
