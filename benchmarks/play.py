@@ -22,7 +22,7 @@ def scan(losses, beta):
 def case(rounds, width, dtype, betas=(0.9,)):
     losses = np.random.default_rng(0).normal(size=(rounds, width)).astype(dtype)
     on_device, learners = jnp.asarray(losses), [olu.BetaFTRL(beta) for beta in betas]
-    name = "play" if len(betas) == 1 else f"sweep of {len(betas)} betas"
+    name = f"play, beta {betas[0]}" if len(betas) == 1 else f"sweep of {len(betas)} betas"
     return compare(
         f"{name}, {rounds:,} x {width:,}, {dtype}",
         lambda: olu.sweep(learners, losses),
@@ -38,9 +38,11 @@ def rows(scale):
             (50_000, 128),
             (5_000, 1_000),
             (200, 50_000),
+            (10**4, 1),
             (10**6, 1),
         ]:
             yield case(rounds * scale, width, dtype)
+        yield case(10**6 * scale, 1, dtype, [1.0])  # it never forgets, so it is played in order
         yield case(10**6 * scale, 1, dtype, [1 - 2.0**-k for k in range(1, 15)])
 
 
