@@ -193,7 +193,7 @@ def _kept_player(body: Program, head: Program, width: int, thread: int) -> _Play
 
 
 def _side_by_side(
-    program: Program, each: Sequence[dict[Name, float]], losses: np.ndarray
+    program: Program, each: Sequence[Mapping[Name, float]], losses: np.ndarray
 ) -> np.ndarray:
     """The updates, with the learners in a vector's lanes, and one job for each column."""
     (length, width), count = losses.shape, len(each)

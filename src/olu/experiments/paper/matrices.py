@@ -1,6 +1,6 @@
 """The paper's argument, carried from coordinates to matrices."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import expm
@@ -55,8 +55,8 @@ def scores(game: Streams, updates: np.ndarray) -> dict[str, np.ndarray]:
     Sizes are root mean squares over the rounds. By Hölder's inequality no share is above 1.
     """
 
-    def size(x: np.ndarray, order: float | str) -> np.ndarray:
-        return np.sqrt(np.mean(np.linalg.norm(x, order, (-2, -1)) ** 2, 0))  # type: ignore[call-overload]
+    def size(x: np.ndarray, order: Any) -> np.ndarray:
+        return np.sqrt(np.mean(np.linalg.norm(x, order, (-2, -1)) ** 2, 0))
 
     def column(x: np.ndarray) -> np.ndarray:
         return x.reshape(*x.shape[:2], -1, 1)
