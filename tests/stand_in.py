@@ -21,6 +21,7 @@ from olu.kernels.cpu import launch as cpu
 from olu.kernels.program import TENSOR
 from olu.torch import _compat
 from olu.torch.engine.engine import Engine
+from olu.torch.engine.matrices import stack
 from olu.torch.engine.tables import devices
 from olu.torch.sparse.history import History
 
@@ -84,6 +85,7 @@ class StandIn(TorchFunctionMode):
 
         patch.setattr(Engine, "_step", checked_step)
         patch.setattr(Engine, "_new_plan", first_step)
+        patch.setattr(stack, "_identity", stack._identity.__wrapped__)  # none of another stand-in's
 
     def _patch_cuda(self, patch):
         module = devices._module

@@ -7,6 +7,7 @@ import torch
 from learner_support import ON_COORDINATES
 
 import olu
+from olu.compile.step import Dtypes
 from olu.experiments.language import Size, train
 from olu.learners.kinds import Exact, Ratio, Scale
 from olu.step.formats import FORMATS, Format, choose
@@ -19,7 +20,7 @@ both = pytest.mark.parametrize("name", LIMITS)
 def format_of(name, learner, fields=None):
     """As an optimizer chooses it, or for some `fields` of Adam with their shortest codes."""
     optimizer = olu.torch.OLU([torch.zeros(1)], learner, 0.1, state=name)
-    step = optimizer._engine.groups(optimizer)[0].step("float32", "float32")
+    step = optimizer._engine.groups(optimizer)[0].step(Dtypes("float32", "float32"))
     if fields is None:
         return step.format
     kinds = {field: step.rule.kinds[field] for field in fields}

@@ -86,7 +86,7 @@ class _Reader:
         self._batch, self._before = batch, list[torch.Tensor]()
         outputs = batch.outputs(measures.in_kernel)
         self._outputs = outputs.tensor
-        self._tensor_of_each = torch.as_tensor(batch.tensor_of_each, device=outputs.tensor.device)
+        self._tensor_of_each = Table(batch.tensor_of_each, batch.device).tensor
         self.terms: Callable[[], Any] = _copier(outputs)
         """`TERMS`, a column for each parameter."""
         if batch.step.rule.is_matrix:
