@@ -46,7 +46,7 @@ def test_the_readme_lists_every_page():
 
 
 @pytest.mark.parametrize(
-    "name", ["learners", "ops", "regret", "bounds", "streams", "torch", "optax"]
+    "name", ["learners", "ops", "regret", "bounds", "streams", "torch", "optax", "hf", "lightning"]
 )
 def test_the_reference_has_every_public_name(name):
     words = set(re.findall(r"\w+", text(ROOT / "docs" / "api.md")))

@@ -87,7 +87,7 @@ class _Hooks(TrainerCallback):
         if isinstance(self._optimizer.learner, learners.MatrixFTRL) and "lr" not in self._options:
             for group in self._optimizer.param_groups:
                 if group.get("matrix"):  # the logged rate stays the user's, and the decay AdamW's
-                    group["lr_factor"] = group.get("lr_factor", 1) * _MATRIX_FACTOR
+                    group["lr_factor"] = options.get("lr_factor", 1) * _MATRIX_FACTOR
                     group["weight_decay"] /= _MATRIX_FACTOR
         return self._optimizer
 

@@ -145,7 +145,6 @@ def test_the_closed_form_equals_replay_and_dense_adamw(seed, monkeypatch):
             bool(next(iter(optimizer._engine.plans.values())).batches[0]._history.replay.powers)
             == summed
         )
-        monkeypatch.undo()
         return result
 
     oracle = table(False, torch.float64)

@@ -22,6 +22,7 @@ from torch_support import (
 )
 
 import olu
+from olu.kernels.axes import MATRIX
 from olu.kernels.program import COUNT, START
 
 
@@ -168,7 +169,7 @@ def test_more_than_two_to_the_31_elements():
 
     # Writing all of the weight would take 4 GiB, so of the real jobs keep those with a mark.
     (batch,) = optimizer._engine._held_plan(optimizer).batches
-    starts, counts = (batch.tables.passes.table[:, column] for column in (START, COUNT))
+    starts, counts = (batch.tables.passes[MATRIX].table[:, column] for column in (START, COUNT))
     assert counts.sum() == size
     counts *= sum((starts <= mark) & (mark < starts + counts) for mark in marks) > 0
     optimizer.step()

@@ -30,7 +30,7 @@ class Matrices:
     """`split` cuts the outputs into so many equal matrices, or into those of the given sizes."""
 
     def __init__(
-        self, shape: Sequence[int], layout: Any, split: Any, learner: Learner, label: str
+        self, shape: Sequence[int], layout: Any, split: Any, learner: Learner | None, label: str
     ) -> None:
         if not any(
             layout is known or (layout == known and type(layout) is str) for known in LAYOUTS

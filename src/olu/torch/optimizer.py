@@ -197,7 +197,7 @@ class OLU(torch.optim.Optimizer):
         if not isinstance(param_group.get("learner") or self.learner, MatrixLearner):
             return self._add(param_group)
         first, *others = routing.sort(
-            self._marked(param_group), self._engine.routes, self._as_rest
+            self._marked(param_group), self._engine.routes, self._as_matrix, self._as_rest
         ) or [{}]
         count, given = len(self.param_groups), dict(param_group)
         param_group.update(first)  # the user's own dict stays a group, as in torch
@@ -214,13 +214,17 @@ class OLU(torch.optim.Optimizer):
         """A group as it is routed. A preset may say what its bare parameters are."""
         return group
 
+    def _as_matrix(self, route: routing.Route) -> dict[str, Any]:
+        """The keys that a preset gives a matrix, unless its group has them."""
+        return {}
+
     def _as_rest(self, route: routing.Route) -> dict[str, Any]:
         """The keys of a group whose parameters a matrix learner leaves to another."""
-        rest, factor = self.defaults.get("rest") or Adam(), 1.0
+        rest, factor = self.defaults.get("rest") or Adam(), self.defaults.get("lr_factor", 1.0)
         if (rest_lr := self.defaults.get("rest_lr")) is not None:
             require("rest_lr", rest_lr := plain("rest_lr", rest_lr), 0)
             require("with rest_lr, lr", lr := plain("lr", self.defaults["lr"]), 0, ends="()")
-            factor = rest_lr / lr
+            factor *= rest_lr / lr
         keys = learner_defaults(rest) | {"learner": rest, "lr_factor": factor}
         return keys | {"matrix": isinstance(rest, MatrixLearner) and (route.matrix or True)}
 

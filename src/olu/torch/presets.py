@@ -193,7 +193,9 @@ class Muon(OLU):
 class MatrixFTRL(OLU):
     """One optimizer for a whole model: `olu.MatrixFTRL` on its matrices, and Adam on the rest.
 
-    Adam's rate is a fixed share of `lr`, unless `rest_lr` gives it. Vectors are not decayed.
+    In a model of width `n`, the matrices' rate is `lr * (128 / max(n, 32))^0.75`, so that one `lr`
+    suits any width. Tables get 0.4 of that, and vectors a quarter of `lr` and no decay. `rest_lr`
+    replaces the rates of tables and vectors, and a group's `lr_factor` any of them.
 
     >>> import olu, torch
     >>> model = torch.nn.Sequential(torch.nn.Embedding(10, 8), torch.nn.Linear(8, 2))
@@ -206,7 +208,7 @@ class MatrixFTRL(OLU):
     def __init__(
         self,
         model: Params,
-        lr: float | torch.Tensor = 0.045,
+        lr: float | torch.Tensor = 0.035,
         weight_decay: float = 0.03,
         *,
         momentum: float = learners.MatrixFTRL.momentum,
@@ -224,10 +226,18 @@ class MatrixFTRL(OLU):
         named = {"lr": lr, "weight_decay": weight_decay} | rest_arguments(rest, rest_lr)
         self._start(model, learner, named, options)
 
+    def _as_matrix(self, route: routing.Route) -> dict[str, Any]:
+        return {"lr_factor": self.defaults.get("lr_factor", 1.0) * _for_width(route)}
+
     def _as_rest(self, route: routing.Route) -> dict[str, Any]:
         keys = super()._as_rest(route)
         if "rest" not in self.defaults:
             keys["betas"] = 0.8, 0.98
         if "rest_lr" not in self.defaults:
-            keys["lr_factor"] = 0.6 if route.is_table else 0.2
+            keys["lr_factor"] *= 0.4 * _for_width(route) if route.is_table else 0.25
         return keys if route.is_table else keys | {"weight_decay": 0.0}
+
+
+def _for_width(route: routing.Route) -> float:
+    """The power is fitted: it lies between a random update's 0.5 and an aligned one's 1."""
+    return (128 / max(route.width or 128, 32)) ** 0.75

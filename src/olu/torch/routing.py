@@ -1,6 +1,8 @@
 """Decide from a model's modules which parameters are matrices, and sort them into groups."""
 
+import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from torch.nn.utils import parametrize
 
 from olu.step.options import DECLARED
 from olu.torch import _compat
+from olu.torch.matrices import Matrices
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
@@ -25,6 +28,7 @@ class Route(NamedTuple):
     split: int = 1
     is_table: bool = False  # an embedding, or an output layer over a vocabulary
     replicas: Any = None  # the process group under DDP
+    width: int | None = None  # of its model
 
 
 def routes(models: Iterable[nn.Module]) -> dict[torch.Tensor, Route]:
@@ -50,7 +54,19 @@ def routes(models: Iterable[nn.Module]) -> dict[torch.Tensor, Route]:
                     for name, param in wrapper.module.named_parameters()
                     if name not in wrapper.parameters_to_ignore
                 }
-    return found
+    width = _width(found)
+    return {param: route._replace(width=width) for param, route in found.items()}
+
+
+def _width(found: Mapping[torch.Tensor, Route]) -> int | None:
+    """The median number of inputs, over all weights in matrices."""
+    sizes = Counter[int]()
+    for param, route in found.items():
+        if route.matrix and (inputs := _inputs(param, route.matrix)):
+            sizes[inputs] += param.numel()
+    widths = sorted(sizes)
+    below = itertools.accumulate(sizes[width] for width in widths)
+    return next((w for w, n in zip(widths, below, strict=True) if 2 * n > sizes.total()), None)
 
 
 def _own_parameters(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
@@ -138,6 +154,7 @@ def unpacked(given: Any) -> tuple[list[nn.Module], Any]:
 def sort(
     group: Mapping[str, Any],
     known: Mapping[torch.Tensor, Route],
+    as_matrix: Callable[[Route], Mapping[str, Any]],
     as_rest: Callable[[Route], Mapping[str, Any]],
 ) -> list[dict[str, Any]]:
     """A matrix learner's group, as one for each layout and for each kind of other parameter."""
@@ -155,19 +172,26 @@ def sort(
                 "DeepSpeed have flattened. Use fully_shard."
             )
         layout = group.get("matrix", route.matrix)
+        layout = (route.matrix or True) if layout is True else layout
+        route = route._replace(width=route.width or _inputs(param, layout))
         if layout is False:
             # A field such as `betas` is meant for the matrices, unless the group has none.
             kept = (k for k in group if k in DECLARED or "matrix" in group)
             keys = {**group, **as_rest(route)}
             keys |= {key: group[key] for key in kept if key not in ("learner", "matrix")}
         else:
-            layout = (route.matrix or True) if layout is True else layout
-            keys = {"split": route.split, **group, "matrix": layout}
+            keys = {"split": route.split, **as_matrix(route), **group, "matrix": layout}
         own = repr(
             [keys.get(key) for key in ("matrix", "split", "lr_factor", "weight_decay", "learner")]
         )
         found.setdefault(own, keys | {"params": []})["params"].append(item)
     return sorted(found.values(), key=lambda keys: not keys["matrix"])
+
+
+def _inputs(param: torch.Tensor, layout: Any) -> int | None:
+    if nn.parameter.is_lazy(param) or param.ndim < 2:
+        return None
+    return Matrices(param.shape, layout or True, 1, None, "").inputs
 
 
 def named(group: Mapping[str, Any]) -> list[tuple[Any, Any]]:

@@ -152,3 +152,17 @@ def test_one_rate_drives_the_rest_in_proportion(schedule):
         before, lr = model.bias.detach().clone(), optimizer.param_groups[0]["lr"]
         run(optimizer, [step]), scheduler.step()
         torch.testing.assert_close(model.bias, before - lr / 10 * model.bias.grad)
+
+
+def test_rates_follow_the_models_width_unless_a_group_gives_its_own():
+    def factors(given, *params):
+        groups = olu.torch.MatrixFTRL(given).param_groups
+        return [next(g["lr_factor"] for g in groups if p in set(g["params"])) for p in params]
+
+    model = nn.ModuleList([nn.Embedding(3, 8), nn.Linear(2048, 9), nn.Conv1d(4, 2, 2)])
+    model += [nn.ConvTranspose1d(1024, 2, 2), nn.Linear(8192, 1)]
+    own = {"params": [model[4].weight], "lr_factor": 3.0}
+    found = factors([model, own], *(layer.weight for layer in model), model[1].bias)
+    assert found == pytest.approx([0.4 / 8, 1 / 8, 1 / 8, 1 / 8, 3, 0.25])
+    assert factors(model[2], model[2].weight) == pytest.approx([8**0.5])
+    assert factors([{"params": [model[1].weight], "matrix": True}], model[1].weight) == [1 / 8]

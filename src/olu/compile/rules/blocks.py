@@ -18,7 +18,7 @@ class Region(NamedTuple):
         return self.rows.step, self.columns.step
 
 
-def regions(learner: Learner, rows: int, columns: int) -> list[Region]:
+def regions(learner: Learner | None, rows: int, columns: int) -> list[Region]:
     """At most four, row by row."""
     side = getattr(learner, "block", None)
     if side is not None and (type(side) is not int or side < 1):
