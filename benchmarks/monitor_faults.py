@@ -2,6 +2,7 @@
 
 Each run's log is saved once under `--logs`, so scoring other thresholds trains nothing. Thresholds
 are set on the "tuning" part only. The "unseen" part has other models, seeds and some optimizers.
+After a change to a rule, score it with a `--seed` that has not been used.
 """
 
 import argparse
@@ -31,6 +32,11 @@ OPTIMIZERS = {
     "MatrixFTRL": (lambda model, groups, lr: olu.torch.MatrixFTRL([model, *groups], lr), 1e-2),
     "SOAP": (lambda model, groups, lr: olu.torch.OLU([model, *groups], olu.SOAP(), lr), 1e-2),
     "torch RMSprop": (lambda model, groups, lr: torch.optim.RMSprop(groups, lr), 1e-2),
+    "LAMB": (lambda model, groups, lr: olu.torch.OLU(groups, olu.LAMB(), lr), 1e-2),
+    "Adafactor": (
+        lambda model, groups, lr: olu.torch.OLU([model, *groups], olu.Adafactor(), lr),
+        1e-2,
+    ),
 }
 
 
@@ -145,13 +151,13 @@ def record(task, optimizer, seed, decay, folder):
     return cases
 
 
-def runs(part, logs):
+def runs(part, logs, first_seed):
     """Each run's path, its case and what is expected. Those not yet saved are trained."""
     names = list(OPTIMIZERS)[: 5 if part == "tuning" else None]
     for number, task in enumerate(PARTS[part]):
         for turn in range(3 * number, 3 * number + 3):
-            optimizer, seed = names[turn % len(names)], 10 * turn + 1000 * list(PARTS).index(part)
-            folder = logs / part / f"{task.__name__}, {optimizer}"
+            optimizer, seed = names[turn % len(names)], first_seed + 10 * turn
+            folder = logs / f"{part}, seed {first_seed}" / f"{task.__name__}, {optimizer}"
             if not (index := folder / "cases.json").exists():
                 index.write_text(json.dumps(record(task, optimizer, seed + 1, turn % 2, folder)))
             for name, about in json.loads(index.read_text()).items():
@@ -175,9 +181,9 @@ def without_probes(log):
     )
 
 
-def score(part, logs, verbose):
+def score(part, logs, seed, verbose):
     table = defaultdict(lambda: [0] * 4)
-    for path, case, expected in runs(part, logs):
+    for path, case, expected in runs(part, logs, seed):
         if case is None:  # a rate that is neither clearly good nor far off
             continue
         log = read_log(path)
@@ -197,8 +203,9 @@ def score(part, logs, verbose):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
+    parser.add_argument("--seed", type=int, default=0, help="the first of about 200")
     parser.add_argument("--logs", type=Path, default=Path("out/monitor-faults"))
     parser.add_argument("--verbose", action="store_true", help="list each miss and false alarm")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    score(arguments.part, arguments.logs, arguments.verbose)
+    score(arguments.part, arguments.logs, arguments.seed, arguments.verbose)

@@ -28,6 +28,17 @@ def test_a_healthy_run_has_no_findings(kind, seed):
     assert report(model, OPTIMIZERS[kind](model.parameters())).findings == []
 
 
+@pytest.mark.parametrize(("factor", "expected"), [(1, []), (100, [("large steps", ["third"])])])
+def test_lambs_long_steps_on_large_weights_are_no_fault(factor, expected):
+    model = network(gain=nn.LayerNorm(16), shrink=nn.Linear(16, 16))
+    model.gain.weight.data *= 30
+    model.shrink.weight.data /= 30
+    groups = [{"params": list(layer.parameters())} for layer in model if hasattr(layer, "weight")]
+    groups[-2]["lr"] = 0.003 * factor
+    found = report(model, olu.torch.OLU(groups, olu.LAMB(), 0.003), 30).findings
+    assert [finding[:2] for finding in found if finding.kind == "large steps"] == expected
+
+
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_a_hundredfold_learning_rate(kind, layer):

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from olu.analysis.training.findings.finding import Finding
+from olu.analysis.training.findings.gradients import dead_units
 from olu.analysis.training.layers import Layers
 from olu.analysis.training.log import Log
 
-_OUTSIZED, _LARGE = 15, 4  # times the other layers' median
+_OUTSIZED, _LARGE, _UNEVEN = 15, 4, 2  # times the other layers' median
 _LASTING = 0.2  # of the run
 _LEAP, _FAR_LEAP = 1, 5  # a step, over the weights at the start
 _EARLY = 200  # steps. Later, weights that have grown may well take such steps.
@@ -26,7 +27,8 @@ def check(log: Log, layers: Layers) -> Iterator[Finding]:
     if evidence := _leaps(log, layers):
         yield _too_high(evidence)
     yield from outsized
-    if not outsized and (evidence := _creeps(log, layers)):
+    # Either fault would slow the other layers down at any rate.
+    if not (outsized or any(dead_units(log, layers))) and (evidence := _creeps(log, layers)):
         yield Finding("rate too low", [], f"{evidence} Try ten times the rate, or more.")
 
 
@@ -42,8 +44,7 @@ def _too_high(evidence: str) -> Finding:
 
 def _leaps(log: Log, layers: Layers) -> str:
     """A step as long as the weights erases them. Where norms follow, that can do no harm."""
-    weights = layers.weight_norm
-    start = weights[(layers.measured_size > 0).argmax(0), np.arange(len(layers.names))]
+    start = _initial_weights(layers)
     steps = np.fmax.reduce(layers.update_norm[: max((log.steps <= _EARLY).sum(), 1)])
     leap = _typical((steps / start)[start > 0])
     harm = _loss_rose(log) or _silenced(log)
@@ -112,6 +113,10 @@ def _silenced(log: Log) -> str:
     return f"{1 - live[-1]:.0%} of the gradients are now zero"
 
 
+def _initial_weights(layers: Layers) -> np.ndarray:
+    return layers.weight_norm[(layers.measured_size > 0).argmax(0), np.arange(len(layers.names))]
+
+
 def _first(sizes: np.ndarray) -> float:
     return next(iter(sizes[sizes > 0]), np.nan)
 
@@ -128,10 +133,11 @@ def _large_steps(log: Log, layers: Layers) -> Iterator[Finding]:
     size = _over_median(layers.update_norm / np.sqrt(layers.measured_size))
     gain = _over_median(layers.update_norm / layers.gradient_norm)
     outsized = (np.minimum(size, gain) >= _LARGE) & (np.maximum(size, gain) >= _OUTSIZED)
+    # LAMB and Adafactor give larger weights larger steps on purpose.
+    outsized &= ~(_over_median(layers.update_norm / _initial_weights(layers)) < _UNEVEN)
     lasting = outsized.sum(0) / np.isfinite(size + gain).sum(0)
-    typical = {
-        at: np.median(size[outsized[:, at], at]) for at in np.flatnonzero(lasting >= _LASTING)
-    }
+    found = np.flatnonzero((lasting >= _LASTING) & (outsized.sum(0) > 1))
+    typical = {at: np.median(size[outsized[:, at], at]) for at in found}
     for at in sorted(typical, key=typical.__getitem__, reverse=True):
         yield Finding(
             "large steps",
