@@ -11,7 +11,7 @@ from torch_support import give_gradients, gradient, weights, wide
 
 import olu
 from olu.torch import Monitor
-from olu.torch.monitor.history import TERMS, History
+from olu.torch.monitor.history import TERMS, History, Timeline
 
 
 def holder(shapes=((5, 7), (3,)), **options):
@@ -209,6 +209,15 @@ def test_a_million_steps_stay_bounded_and_lose_nothing():
     assert np.array_equal(probes["loss"], -probes["ledger_steps"])
     assert history.sample()["sample_steps"].tolist() == list(range(steps - 99, steps + 1))
     assert history.sample()["sample"][:, 0].tolist() == list(range(2 * steps - 200, 2 * steps, 2))
+
+
+@pytest.mark.parametrize("each", [1, 3, 7, 50])
+def test_rows_hold_the_same_however_the_entries_arrive(each):
+    entries, timeline = np.random.default_rng(0).integers(99, size=(100, 3)), Timeline(1, 1, 1, 8)
+    for first in range(0, 100, each):
+        timeline.extend(entries[first : first + each])
+    runs = np.split(entries, range(16, 100, 16))
+    assert timeline.rows.tolist() == [[r[:, 0].sum(), r[:, 1].max(), r[-1, 2]] for r in runs]
 
 
 def test_reading_early_changes_nothing_in_the_log():

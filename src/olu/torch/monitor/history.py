@@ -38,23 +38,22 @@ class Timeline:
 
     def extend(self, entries: np.ndarray) -> None:
         while self.count + len(entries) > len(self._rows) * self.width:
-            pairs = self._merged(self._rows, np.arange(0, len(self._rows), 2))
-            self._rows[: len(pairs)], self._rows[len(pairs) :] = pairs, 0
+            full, self._rows = self._rows, np.zeros_like(self._rows)
+            self._add(0, full.reshape(len(full) // 2, 2, -1))
             self.width *= 2
-        places = (self.count + np.arange(len(entries))) // self.width
-        merged = self._merged(entries, np.flatnonzero(np.diff(places, prepend=-1)))
-        rows, (sums, lasts) = self._rows[places[0] : places[-1] + 1], self._cuts
-        rows[:, :sums] += merged[:, :sums]
-        rows[:, sums:lasts] = np.maximum(rows[:, sums:lasts], merged[:, sums:lasts])
-        rows[:, lasts:] = merged[:, lasts:]
-        self.count += len(entries)
+        while len(entries):  # the rest of a row, then whole rows, then the start of one
+            row, filled = divmod(self.count, self.width)
+            each = min(self.width - filled, len(entries))
+            count = 1 if filled else len(entries) // each
+            self._add(row, entries[: count * each].reshape(count, each, -1))
+            entries, self.count = entries[count * each :], self.count + count * each
 
-    def _merged(self, entries: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        sums, peaks, lasts = np.hsplit(entries, self._cuts)
-        ends = np.append(starts[1:], len(entries)) - 1
-        return np.hstack(
-            [np.add.reduceat(sums, starts), np.maximum.reduceat(peaks, starts), lasts[ends]]
-        )
+    def _add(self, first: int, runs: np.ndarray) -> None:
+        """`runs` has the same number of entries for each row from `first` on."""
+        rows, (sums, lasts) = self._rows[first : first + len(runs)], self._cuts
+        rows[:, :sums] += runs[..., :sums].sum(1)
+        rows[:, sums:lasts] = np.maximum(rows[:, sums:lasts], runs[..., sums:lasts].max(1))
+        rows[:, lasts:] = runs[:, -1, lasts:]
 
 
 class History:
@@ -83,8 +82,10 @@ class History:
     def add_sample(self, steps: np.ndarray, gradients: np.ndarray) -> None:
         """A row a step. Those with an inf or NaN are left out, as no learner could go on."""
         kept = np.flatnonzero(np.isfinite(gradients).all(1))[-len(self._sample) :]
+        if len(kept) < len(steps):
+            steps, gradients = steps[kept], gradients[kept]
         places = (self._sampled + np.arange(len(kept))) % len(self._sample)
-        self._sample[places], self._sample_steps[places] = gradients[kept], steps[kept]
+        self._sample[places], self._sample_steps[places] = gradients, steps
         self._sampled += len(kept)
 
     @np.errstate(all="ignore")

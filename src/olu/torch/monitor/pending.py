@@ -55,19 +55,24 @@ class Pending:
             self._deferred.pop(0)()
         if not count:
             return history
-        terms = _gathered([t or () for t in self._terms], (len(TERMS), len(history.sizes)))
-        sample = _gathered(self._samples, (len(history.owners),))
+        shape = len(TERMS), len(history.sizes)
+        terms = _gathered([t or () for t in self._terms], shape, np.float64)
+        sample = _gathered(self._samples, (len(history.owners),), np.float32)
         measured = np.array([t is not None for t in self._terms])
         self._terms, self._samples = [], []
 
         unscale = np.where(measured[:, None], terms[:, 0], 1.0)
-        with np.errstate(all="ignore"):
-            factors = unscale[:, history.owners]
-            sample = np.where(factors > 0, sample * factors, 0).astype(np.float32)
+        if len(scaled := np.flatnonzero((unscale != 1).any(0)[history.owners])):
+            with np.errstate(all="ignore"):
+                factors = unscale[:, history.owners[scaled]]
+                sample[:, scaled] = np.where(factors > 0, sample[:, scaled] * factors, 0)
         steps, taken = np.arange(self.steps - count, self.steps) + 1, unscale.any(1)
-        history.add_sample(steps[taken], sample[taken])  # a skipped step is no round
+        # A skipped step is no round.
+        history.add_sample(steps[taken], sample if taken.all() else sample[taken])
         if measured.any():
-            history.add_steps(steps[measured].tolist(), terms[measured])
+            history.add_steps(
+                steps[measured].tolist(), terms if measured.all() else terms[measured]
+            )
         return history
 
 
@@ -84,9 +89,9 @@ def over_shards(terms: torch.Tensor, peers: tuple[Any, ...]) -> torch.Tensor:
     return total
 
 
-def _gathered(steps: Sequence[Sequence[Piece]], shape: tuple[int, ...]) -> np.ndarray:
+def _gathered(steps: Sequence[Sequence[Piece]], shape: tuple[int, ...], dtype: type) -> np.ndarray:
     """A row a step. Steps in a row that have the same columns come over in one transfer."""
-    rows = np.zeros((len(steps), *shape[:-1], shape[-1] + 1))  # with a spare column for -1
+    rows = np.zeros((len(steps), *shape[:-1], shape[-1] + 1), dtype)  # with a spare column for -1
     first = 0
     for _, alike in itertools.groupby(steps, lambda step: [id(piece.columns) for piece in step]):
         run = list(alike)
@@ -94,6 +99,13 @@ def _gathered(steps: Sequence[Sequence[Piece]], shape: tuple[int, ...]) -> np.nd
             values: Any = [piece.values for piece in pieces]
             if isinstance(values[0], torch.Tensor):
                 values = torch.stack(values).cpu().numpy()
-            rows[first : first + len(run), ..., pieces[0].columns] = values
+            rows[first : first + len(run), ..., _as_slice(pieces[0].columns)] = values
         first += len(run)
     return rows[..., :-1]
+
+
+def _as_slice(columns: np.ndarray) -> slice | np.ndarray:
+    """A slice where the columns are in a row, since NumPy fills that much sooner."""
+    if len(columns) and columns[0] >= 0 and (columns[1:] - columns[:-1] == 1).all():
+        return slice(columns[0], columns[-1] + 1)
+    return columns

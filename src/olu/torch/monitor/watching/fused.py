@@ -39,6 +39,7 @@ class FusedWatcher:
         self._inspector, self._on_moving = inspector, on_moving
         self._plan: Plan | None = None
         self._readers: list[_Reader] = []
+        self._replicated: list[_Reader] = []
         self.uniform = all(group["query"] == "uniform" for group in optimizer.param_groups)
         """Whether every gradient so far was taken at a uniform query point."""
         optimizer.observer = self
@@ -46,6 +47,7 @@ class FusedWatcher:
     def before_step(self, plan: Plan) -> Measures:
         if plan is not self._plan:
             self._readers = [_Reader(batch, self._roster, plan.clipping) for batch in plan.batches]
+            self._replicated = [reader for reader in self._readers if reader.is_replicated]
             self._on_moving(c for reader in self._readers for c in reader.columns if c >= 0)
             self.uniform &= all(
                 batch.step.options.query == "uniform" and not isinstance(batch, ReplicatedMatrices)
@@ -58,7 +60,7 @@ class FusedWatcher:
             self._inspector.spectra.choose(matrices)
             self._plan = plan
         self._inspector.start()
-        for reader in self._readers:
+        for reader in self._replicated:
             reader.start()
         return measures.in_kernel
 
@@ -73,7 +75,7 @@ class FusedWatcher:
     def close(self) -> None:
         if self._optimizer.observer is self:
             self._optimizer.observer = None
-        self._plan, self._readers = None, []
+        self._plan, self._readers, self._replicated = None, [], []
 
 
 class _Reader:
@@ -83,6 +85,7 @@ class _Reader:
         self._clipping = clipping
         self.columns = roster.columns(batch.params)
         self.sample_columns = roster.sample_columns(self.columns)
+        self.is_replicated = isinstance(batch, ReplicatedMatrices)
         self._batch, self._before = batch, list[torch.Tensor]()
         outputs = batch.outputs(measures.in_kernel)
         self._outputs = outputs.tensor
@@ -103,8 +106,7 @@ class _Reader:
 
     def start(self) -> None:
         """Other ranks step some of DDP's matrices, and may have no monitor. So compare weights."""
-        if isinstance(self._batch, ReplicatedMatrices):
-            self._before = [part(param).clone() for param in self._batch.params]
+        self._before = [part(param).clone() for param in self._batch.params]
 
     def _of_matrices(self) -> torch.Tensor:
         """This rank's terms, from those of its blocks."""

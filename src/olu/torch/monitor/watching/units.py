@@ -29,7 +29,8 @@ class Units:
         self.counts = np.zeros(len(roster.params), np.int64)
         for column, axis in self._axes.items():
             self.counts[column] = roster.params[column].shape[axis]
-        self._idle = {column: np.zeros(self.counts[column], int) for column in self._axes}
+        self._owners = np.repeat(np.arange(len(self.counts)), self.counts)
+        self._idle = np.zeros(len(self._owners), int)  # each unit's inspections without a gradient
 
     def look(self) -> Callable[[], np.ndarray]:
         """Read the gradients. The result gives each parameter's dead units, and waits for them."""
@@ -41,22 +42,25 @@ class Units:
         pieces = [(list(own), torch.cat(list(own.values())) != 0) for own in found.values()]
 
         def dead() -> np.ndarray:
+            live = np.zeros(len(self._owners), bool)
             for columns, flags in pieces:
-                each = np.split(flags.cpu().numpy(), self.counts[columns].cumsum()[:-1])
-                for column, live in zip(columns, each, strict=True):
-                    if live.any():  # else the layer was not used, as an expert may not be
-                        self._idle[column] = np.where(live, 0, self._idle[column] + 1)
-            counts = np.zeros_like(self.counts)
-            for column, idle in self._idle.items():
-                counts[column] = np.count_nonzero(idle >= LOOKS)
-            return counts
+                chosen = np.zeros(len(self.counts), bool)
+                chosen[columns] = True
+                live[chosen.repeat(self.counts)] = flags.cpu().numpy()
+            # A layer with no live unit was not used, as an expert may not be.
+            self._idle += (self._count(live) > 0).repeat(self.counts)
+            self._idle[live] = 0
+            return self._count(self._idle >= LOOKS)
 
         return dead
+
+    def _count(self, chosen: np.ndarray) -> np.ndarray:
+        return np.bincount(self._owners[chosen], minlength=len(self.counts))
 
 
 def _sizes(param: torch.Tensor, axis: int) -> torch.Tensor:
     """The sum of each unit's absolute gradients."""
     gradient = gradient_part(param)
     others = [at for at in range(gradient.ndim) if at != axis]
-    sizes = torch.linalg.vector_norm(gradient, 1, others) if others else gradient.abs()
+    sizes = gradient.abs().sum(others) if others else gradient.abs()  # vector_norm is far slower
     return whole(sizes, param, [axis])
