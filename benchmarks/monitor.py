@@ -13,6 +13,8 @@ from olu.experiments import language, optimizers
 from olu.experiments.transformer import Transformer
 from olu.experiments.watched import Watched
 
+TURN = 8  # steps
+
 
 def in_torch_calls(params, optimizer):
     """The same step, with the monitor's measures taken around it as cheaply as torch allows."""
@@ -29,17 +31,38 @@ def in_torch_calls(params, optimizer):
         results += torch._foreach_norm(moves)
         torch._foreach_mul_(moves, gradients)
         results += (torch.count_nonzero(move < 0) for move in moves)
-        if "ratio" in optimizer.state[params[0]]:  # compact state would have to be decoded
-            results += (x for p in params for x in optimizer.state[p]["ratio"].aminmax())
         return results
 
     return step
 
 
-def step_row(case, model, **options):
+def as_module(params):
+    """With each matrix in a layer, so that the monitor counts its dead units."""
+    layers = [torch.nn.Linear(1, 1, bias=False) for param in params if param.ndim > 1]
+    for layer, param in zip(layers, (p for p in params if p.ndim > 1), strict=True):
+        layer.weight = param
+    return torch.nn.ModuleList([*layers, torch.nn.ParameterList(p for p in params if p.ndim < 2)])
+
+
+def mean_cost(model, optimizer, observer, steps):
+    """A step with the monitor over one without. A median would miss the work between steps."""
+    seconds = np.zeros(2)
+    for turn in range(2 * steps // TURN):
+        optimizer.observer = None if turn % 2 else observer
+        for _ in range(TURN):
+            model.backward()
+            start = time.perf_counter()
+            optimizer.step()
+            wait()
+            seconds[turn % 2] += time.perf_counter() - start
+    return seconds[0] / seconds[1]
+
+
+def step_row(case, model, steps=128, make=None, **options):
     """One optimizer serves all three, so that they read the same memory."""
-    optimizer = olu.torch.AdamW(model.params, **options)
-    olu.torch.Monitor(torch.nn.ParameterList(model.params), optimizer, probes=False)
+    module = as_module(model.params)
+    optimizer = make(module) if make else olu.torch.AdamW(model.params, **options)
+    olu.torch.Monitor(module, optimizer, probes=False)
     observer = optimizer.observer
 
     def before(name):
@@ -48,12 +71,12 @@ def step_row(case, model, **options):
         for _ in range(2 * (name == "olu")):  # after a look at the state, two steps check it anew
             optimizer.step()
 
-    runs = {"olu": optimizer.step, "plain": optimizer.step}
-    runs["torch calls"] = in_torch_calls(model.params, optimizer)
+    runs = {"olu": optimizer.step, "torch calls": in_torch_calls(model.params, optimizer)}
     runs = {name: lambda run=run: (run(), wait()) for name, run in runs.items()}
     seconds = interleave(runs, before=before, least=7)
-    ours, plain = seconds.pop("olu"), seconds.pop("plain")
-    return Row(case, ours, seconds, f"{ours / plain:.2f}x the step without a monitor")
+    before("olu")
+    mean = mean_cost(model, optimizer, observer, steps)
+    return Row(case, seconds.pop("olu"), seconds, f"{mean:.2f}x the step without a monitor")
 
 
 def training(name, watch, steps):
@@ -94,14 +117,16 @@ def train_row(name, steps=1000):
 
 
 def rows(scale):
-    yield step_row("MLP, 6 tensors", Model(shapes.mlp(scale)))
-    yield step_row("LoRA, 448 tensors", Model(shapes.lora(scale)))
-    yield step_row("ResNet-50", Model(shapes.resnet50(scale)))
+    yield step_row("MLP, 6 tensors", Model(shapes.mlp(scale)), 4096)
+    yield step_row("LoRA, 448 tensors", Model(shapes.lora(scale)), max(512 // scale, 64))
+    yield step_row("ResNet-50", Model(shapes.resnet50(scale)), max(128 // scale, 64))
     if scale == 1:
         yield step_row("ResNet-50, clipped", Model(shapes.resnet50()), max_grad_norm=1.0)
         halves = Model(shapes.resnet50(), torch.bfloat16)
         yield step_row("ResNet-50, bfloat16, compact state", halves, state="compact")
         yield step_row("GPT-2, 124M", Model(shapes.gpt2()))
+        blocks = Model(shapes.transformer_block(256) * 6)
+        yield step_row("Muon, 6 blocks of width 256", blocks, make=olu.torch.Muon)
         yield train_row("adamw")
         yield train_row("torch-adamw")
 

@@ -1,10 +1,11 @@
 """Tiny models for `monitor_faults.py`. Each takes a generator and a size, and gives a batch's loss.
 
-`middle` names the layer that faults are planted in. `relu` names a layer whose outputs reach a ReLU,
-then the module just before that ReLU, and the axis of its units.
+`middle` names the layer that faults are planted in. `relu` names a layer whose outputs reach a
+ReLU, then the module just before that ReLU, and the axis of its units.
 """
 
 import functools
+import itertools
 
 import torch
 from torch import nn
@@ -49,7 +50,7 @@ def windows(random, count, length):
 
 
 def linear_relu(*widths):
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = itertools.pairwise(widths)
     return [part for pair in pairs for part in (nn.Linear(*pair), nn.ReLU())][:-1]
 
 
