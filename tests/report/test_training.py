@@ -175,10 +175,10 @@ def test_names_stay_text():
         optimizer.step()
     monitor.probe(lambda: sum(param.sum() for param in model.parameters()))
     report = olu.analyze(monitor.log())
-    page = report.page().html()
+    page = (built := report.page()).html()
     assert "<script" not in page and page.count("&lt;script&gt;alert(1)") == 2 and names[3] in page
     assert "\x1b" not in str(report)
-    curves = ElementTree.fromstring(plots_of(report.page())[1].svg)
+    curves = ElementTree.fromstring(plots_of(built)[1].svg)
     assert {names[0], names[1], "…" + "层" * 35} <= set(curves.itertext())
 
 
@@ -217,17 +217,17 @@ def test_the_first_screen_has_the_verdict_and_the_plots_at_any_size(blocks, open
     optimizer = olu.torch.Muon(model, 0.01)
     monitor = olu.torch.Monitor(model, optimizer)
     fit(model, optimizer, 41, monitor)
-    report = olu.analyze(repeated(monitor.log(), blocks))
-    report.save(tmp_path / "page.html")
+    built = olu.analyze(repeated(monitor.log(), blocks)).page()
+    built.save(tmp_path / "page.html")
     page = open_page(tmp_path / "page.html")
     assert "15 of its 16 units" in " ".join(page.locator(".note").all_inner_texts())
     box = page.locator("figure").first.bounding_box()
     assert box["y"] + box["height"] < 800
     assert page.evaluate("document.documentElement.scrollHeight") < 3200
-    labels = set(ElementTree.fromstring(plots_of(report.page())[0].svg).itertext())
+    labels = set(ElementTree.fromstring(plots_of(built)[0].svg).itertext())
     assert {"Loss at the probes", "Learning rate"} <= labels
     assert any(label.endswith(f"layers.[0-{blocks - 1}].head") for label in labels)
-    for plot in plots_of(report.page()):
+    for plot in plots_of(built):
         page.set_content(plot.svg.decode())
         assert page.evaluate(CUT_OFF) == []
 

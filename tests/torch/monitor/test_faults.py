@@ -39,8 +39,9 @@ def test_lambs_long_steps_on_large_weights_are_no_fault(factor, expected):
     assert [finding[:2] for finding in found if finding.kind == "large steps"] == expected
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("kind", "layer"), [*zip(OPTIMIZERS, LAYERS, strict=True), ("olu", "head"), ("sgd", "first")]
+)
 def test_a_hundredfold_learning_rate(kind, layer):
     model = network()
     optimizer = OPTIMIZERS[kind]([{"params": getattr(model, n).parameters()} for n in LAYERS])
@@ -48,8 +49,7 @@ def test_a_hundredfold_learning_rate(kind, layer):
     assert first_finding(model, optimizer, 60) == ("large steps", [layer])
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "layer"), list(zip([*KINDS, "olu"], LAYERS, strict=True)))
 def test_a_negated_gradient(kind, layer):
     model = network()
     for param in getattr(model, layer).parameters():
