@@ -118,9 +118,9 @@ class TrainingReport:
         shown = [name for name in MEASURES if name not in _OPTIONAL or (overall[name] > 0).any()]
         log = self.log
         dead = log.dead_units[-1] if len(log.dead_units) else np.zeros_like(log.units)
-        dead = np.where(log.units > 0, dead.astype(object), None)
+        counts = [int(n) if units else None for n, units in zip(dead, log.units, strict=True)]
         rows = [
-            [name, *(_cell(measure, overall[measure][at]) for measure in shown), dead[at]]
+            [name, *(_cell(measure, overall[measure][at]) for measure in shown), counts[at]]
             for at, name in enumerate(self.log.names.tolist())
             if self.log.measured[:, at].any()
         ]
@@ -165,7 +165,7 @@ class TrainingReport:
         if log.measured.any():
             flagged = [name for found in self.findings for name in found.layers]
             table = Details("Each parameter's measures", [self.measures()])
-            measures = [plots.measures(log, layers, flagged), table]
+            measures: list[Block] = [plots.measures(log, layers, flagged), table]
             blocks.append(Section("Gradients and updates", measures, "measures"))
         if spectra := self.spectra():
             rows = [[name, *pair.values()] for name, pair in spectra.items()]

@@ -91,7 +91,8 @@ def over_shards(terms: torch.Tensor, peers: tuple[Any, ...]) -> torch.Tensor:
 
 def _gathered(steps: Sequence[Sequence[Piece]], shape: tuple[int, ...], dtype: type) -> np.ndarray:
     """A row a step. Steps in a row that have the same columns come over in one transfer."""
-    rows = np.zeros((len(steps), *shape[:-1], shape[-1] + 1), dtype)  # with a spare column for -1
+    # The spare column is for -1.
+    rows: np.ndarray = np.zeros((len(steps), *shape[:-1], shape[-1] + 1), dtype)
     first = 0
     for _, alike in itertools.groupby(steps, lambda step: [id(piece.columns) for piece in step]):
         run = list(alike)

@@ -160,7 +160,7 @@ class HookedWatcher:
 
 def _rates(optimizer: torch.optim.Optimizer) -> dict[int, Any]:
     """By each parameter's id. Some optimizers have none, and some keep it on a device."""
-    rates = {}
+    rates: dict[int, Any] = {}
     for group in optimizer.param_groups:
         rate = math.nan if group.get("lr") is None else group["lr"]
         rate = rate.reshape(()) if isinstance(rate, torch.Tensor) else rate
