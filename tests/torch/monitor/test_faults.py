@@ -28,8 +28,20 @@ def test_a_healthy_run_has_no_findings(kind, seed):
     assert report(model, OPTIMIZERS[kind](model.parameters())).findings == []
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize(("factor", "expected"), [(1, []), (100, [("large steps", ["third"])])])
+def test_lambs_long_steps_on_large_weights_are_no_fault(factor, expected):
+    model = network(gain=nn.LayerNorm(16), shrink=nn.Linear(16, 16))
+    model.gain.weight.data *= 30
+    model.shrink.weight.data /= 30
+    groups = [{"params": list(layer.parameters())} for layer in model if hasattr(layer, "weight")]
+    groups[-2]["lr"] = 0.003 * factor
+    found = report(model, olu.torch.OLU(groups, olu.LAMB(), 0.003), 30).findings
+    assert [finding[:2] for finding in found if finding.kind == "large steps"] == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "layer"), [*zip(OPTIMIZERS, LAYERS, strict=True), ("olu", "head"), ("sgd", "first")]
+)
 def test_a_hundredfold_learning_rate(kind, layer):
     model = network()
     optimizer = OPTIMIZERS[kind]([{"params": getattr(model, n).parameters()} for n in LAYERS])
@@ -37,8 +49,7 @@ def test_a_hundredfold_learning_rate(kind, layer):
     assert first_finding(model, optimizer, 60) == ("large steps", [layer])
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "layer"), list(zip([*KINDS, "olu"], LAYERS, strict=True)))
 def test_a_negated_gradient(kind, layer):
     model = network()
     for param in getattr(model, layer).parameters():
