@@ -29,12 +29,12 @@ def git_url(source):
 
 
 @pytest.mark.parametrize("package", [wheel, git_url])
-def test_an_installed_copy_trains_and_analyzes(package, tmp_path):
+def test_an_installed_copy_trains_compares_and_analyzes(package, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-compile"]
     call(sys.executable, "-m", "pip", "install", *offline, "--target", site, package(source))
     shutil.rmtree(source)
     assert (site / "olu" / "py.typed").exists()
@@ -46,6 +46,8 @@ def test_an_installed_copy_trains_and_analyzes(package, tmp_path):
     (result,) = json.loads(olu("train", "--steps", "20", "--optimizer", "adamw", "--json"))
     assert result["loss"] < result["curve"][0][1]
     assert any(site.rglob("*kernel_*.nbi")) or "NUMBA_CACHE_DIR" in os.environ  # this copy ran
+    brief = "--steps", "4", "--trials", "1", "--seeds", "1", "--longest", "1"
+    assert "adamw" in olu("compare", "--optimizer", "adamw", *brief)
     if package is wheel:  # the pages need files that are not Python
         np.save(tmp_path / "gradients.npy", np.sin(np.arange(100.0) / 9))
         olu("analyze", "gradients.npy", "--out", "page.html")
