@@ -83,7 +83,7 @@ class _Writer:
             ):
                 line(f"{name} = tl.load(jobs + job * {JOB_WIDTH} + {at})")
             line("count = count.to(tl.int32)")  # and so offsets, which saves registers
-            for at in () if program.repeats else map(self.number.get, program.scalars):
+            for at in () if program.repeats else map(self.number.__getitem__, program.scalars):
                 line(f"scalar{at} = tl.load(table{at} + first)")  # in a loop, it would stay there
             for width in self.widths:
                 self.width = width
