@@ -8,7 +8,7 @@ It runs on one thread. Run it again to resume, or in a second shell to share the
 import argparse
 from pathlib import Path
 
-import heavyball
+import peers
 import torch
 from quality_tasks import CASES
 from schedulefree import AdamWScheduleFree
@@ -24,7 +24,7 @@ def muon(model, lr=0.004, momentum=0.95, weight_decay=0.1, rest=1.0):
     hidden = [p for p in model.blocks.parameters() if p.ndim > 1]
     others = [p for p in model.parameters() if all(p is not q for q in hidden)]
     flat = [p.detach().flatten(1) for p in hidden]  # torch's Muon takes no convolution
-    matrices = torch.optim.Muon(flat, lr, weight_decay, momentum, adjust_lr_fn="match_rms_adamw")
+    matrices = peers.Muon(flat, lr, weight_decay, momentum, adjust_lr_fn="match_rms_adamw")
 
     def take_gradients(*_):
         for view, param in zip(flat, hidden, strict=True):
@@ -38,7 +38,7 @@ def muon(model, lr=0.004, momentum=0.95, weight_decay=0.1, rest=1.0):
 def soap(model, lr=0.003, betas=(0.9, 0.95), weight_decay=0.01):
     """With new bases every ten steps, as in SOAP's paper, and none for a side above 1,024."""
     options = {"weight_decay": weight_decay, "precondition_frequency": 10, "max_precond_dim": 1024}
-    return heavyball.SOAP(model.parameters(), lr, betas, **options)
+    return peers.SOAP(model.parameters(), lr, betas, **options)
 
 
 OPTIMIZERS = {

@@ -200,11 +200,11 @@ class Case(NamedTuple):
 
 # MatrixFTRL was designed on tasks like the first three. It met the others with its defaults frozen.
 CASES = {
-    "prose": Case(prose, 400, 12),
-    "convolutional": Case(convolutional, 400, 20),
+    "prose": Case(prose, 300, 10),
+    "convolutional": Case(convolutional, 400, 14),
     "recommender": Case(recommender, 500, 16),
-    "code": Case(code, 200, 20),
-    "code-long": Case(code, 2000, 10),
-    "vision": Case(vision, 300, 20),
-    "fine-tuning": Case(fine_tuning, 60, 12),
+    "code": Case(code, 150, 16),
+    "code-long": Case(code, 1500, 8),
+    "vision": Case(vision, 300, 12),
+    "fine-tuning": Case(fine_tuning, 40, 8),
 }

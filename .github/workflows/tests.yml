@@ -20,7 +20,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: "3.15"
       - if: runner.os != 'Windows'
         run: make test
       - if: runner.os == 'Windows' # which has no make

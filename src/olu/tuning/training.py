@@ -49,7 +49,7 @@ class Task:
             module.training = mode
         try:
             return float(loss)
-        except (TypeError, ValueError, RuntimeError):
+        except TypeError, ValueError, RuntimeError:
             raise TypeError(f"validation_loss must return a float, not {loss!r:.60}") from None
 
 
