@@ -10,7 +10,7 @@ kernels are built. Most work coordinate by coordinate. The reductions see a whol
 """
 
 import sys
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,7 @@ __all__ = [
     "sum", "tanh", "where",
 ]  # fmt: skip
 
-Value: TypeAlias = Any
+type Value = Any
 """A float, an array of any supported library, or a traced value."""
 
 

@@ -1,9 +1,8 @@
 """The shapes of traced values. Each has two axes, and a size is known only by its name."""
 
 from collections.abc import Iterable
-from typing import TypeAlias
 
-Axes: TypeAlias = tuple[str, str]
+type Axes = tuple[str, str]
 
 ONE, ROWS, COLUMNS = "1", "rows", "columns"
 SCALAR, MATRIX = (ONE, ONE), (ROWS, COLUMNS)

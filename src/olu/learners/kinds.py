@@ -12,15 +12,15 @@ They are optional, and change nothing in a learner's arithmetic.
 
 import sys
 import typing
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
-Ratio: TypeAlias = Annotated[float, "ratio"]
+Ratio = Annotated[float, "ratio"]
 """Signed, and near 1 in size however large or small the losses are."""
 
-Scale: TypeAlias = Annotated[float, "scale"]
+Scale = Annotated[float, "scale"]
 """Never negative, and of any size. Its relative error is what matters."""
 
-Exact: TypeAlias = Annotated[float, "exact"]
+Exact = Annotated[float, "exact"]
 """Never compressed. For counts, and for sums that must not forget. `int` means this too."""
 
 

@@ -11,13 +11,13 @@ import numbers
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import jinja2
 
 from olu.files import write_atomically
 
-Tone: TypeAlias = Literal["good", "info", "warn", "bad", "plain"]
+type Tone = Literal["good", "info", "warn", "bad", "plain"]
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Details:
     blocks: Sequence[Block]
 
 
-Block: TypeAlias = str | Table | Plot | Formula | Note | Section | Details
+type Block = str | Table | Plot | Formula | Note | Section | Details
 
 
 @dataclass(frozen=True)

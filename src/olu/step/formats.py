@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import TypeAlias
 
 from olu import ops
 from olu.ops import Value
@@ -12,7 +11,7 @@ from olu.step.words import Word
 
 _FIRST_USE = 2  # of the noise: the rounding of the weight and the query point come before
 
-Kinds: TypeAlias = Mapping[str, str | None]
+type Kinds = Mapping[str, str | None]
 """The stored fields, each with its kind from `olu.learners.kinds`, or None."""
 
 

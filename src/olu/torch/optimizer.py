@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -19,11 +19,11 @@ from olu.torch.engine.engine import Engine, Observer
 from olu.torch.groups import NOTE, Group, Learners, learner_defaults, plain, refuse_idle_keys
 from olu.torch.state import checkpoint, migration
 
-Params: TypeAlias = ParamsT | torch.nn.Module
+type Params = ParamsT | torch.nn.Module
 _Init = TypeVar("_Init", bound=Callable[..., None])
 
 
-def takes_options(init: _Init) -> _Init:
+def takes_options[Init: Callable[..., None]](init: Init) -> Init:
     """Show the fields of `Options` in a constructor's signature, in place of its `**options`."""
     signature = inspect.signature(init)
     *named, rest = signature.parameters.values()

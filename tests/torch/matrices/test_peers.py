@@ -35,7 +35,12 @@ def assert_same_run(ours, theirs, shapes, tolerance, dtype=torch.float64, steps=
 
 @pytest.mark.parametrize("products", ["bfloat16", "float32"])
 @pytest.mark.parametrize(
-    "options", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3}]
+    "options",
+    [
+        {},
+        {"adjust_lr_fn": "spectral_unclamped"},
+        {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3},
+    ],
 )
 def test_muon_is_torchs_to_the_error_of_its_products(options, products):
     assert_same_run(

@@ -6,7 +6,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias, get_args
+from typing import Annotated, Any, get_args
 
 import numpy as np
 
@@ -37,8 +37,8 @@ _MARK = "olu_monitor_version"
 
 
 # An array's annotation has the kind of its dtype, then its axes.
-_Measure: TypeAlias = Annotated[np.ndarray, "f", "rows", "parameters"]
-_Spectrum: TypeAlias = Annotated[np.ndarray, "f", "inspections", "matrices", "quantiles"]
+_Measure = Annotated[np.ndarray, "f", "rows", "parameters"]
+_Spectrum = Annotated[np.ndarray, "f", "inspections", "matrices", "quantiles"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -15,7 +15,8 @@ class Muon(MatrixLearner):
 
     `M` is the moving average of the losses, looking one round ahead with `nesterov`. `ns_steps`
     Newton-Schulz steps bring its singular values near 1, and with None they are exactly 1. `s` is
-    `sqrt(max(1, rows / columns))`, or for "match_rms_adamw" `0.2 sqrt(max(rows, columns))`.
+    `sqrt(max(1, rows / columns))`, for "spectral_unclamped" `sqrt(rows / columns)`, and for
+    "match_rms_adamw" `0.2 sqrt(max(rows, columns))`.
 
     >>> import olu
     >>> olu.play(olu.Muon(ns_steps=None), [[[3.0, 0.0], [0.0, -0.1]]])[1].round(6).tolist()
@@ -41,7 +42,7 @@ class Muon(MatrixLearner):
         if self.ns_steps is not None:
             require_count("ns_steps", self.ns_steps)
             require("ns_steps", self.ns_steps, 1, 100)
-        if self.adjust_lr_fn not in (None, "original", "match_rms_adamw"):
+        if self.adjust_lr_fn not in (None, "original", "match_rms_adamw", "spectral_unclamped"):
             raise ValueError(f"Adjust learning rate function {self.adjust_lr_fn} is not supported")
 
     def observe(self, state: State, loss: Value) -> State:
@@ -56,7 +57,8 @@ class Muon(MatrixLearner):
         x = self.polar(x.mT).mT if rows > columns else self.polar(x)
         if self.adjust_lr_fn == "match_rms_adamw":
             return -0.2 * ops.sqrt(ops.maximum(rows, columns)) * x
-        return -ops.sqrt(ops.maximum(rows / columns, 1.0)) * x
+        least = 0.0 if self.adjust_lr_fn == "spectral_unclamped" else 1.0
+        return -ops.sqrt(ops.maximum(rows / columns, least)) * x
 
     def polar(self, x: Value) -> Value:
         """Of a matrix that is not tall, and whose singular values are at most 1."""

@@ -43,7 +43,7 @@ def results(log: Log, jobs: list[Job]) -> list[Any]:
     return [log.result(job.key) for job in jobs]
 
 
-def together(parts: Iterable[Callable[[], T]]) -> list[T]:
+def together[T](parts: Iterable[Callable[[], T]]) -> list[T]:
     """The results of parts of a plan. If some wait, it waits for the jobs of them all."""
     done, jobs = [], []
     for part in parts:
@@ -56,7 +56,7 @@ def together(parts: Iterable[Callable[[], T]]) -> list[T]:
     return done
 
 
-def complete(log: Log, plan: Callable[[], T], tell: Callable[[str, str], None]) -> T:
+def complete[T](log: Log, plan: Callable[[], T], tell: Callable[[str, str], None]) -> T:
     """Run jobs until the plan returns. `tell` gets a job's label as it starts, and any error."""
     while True:
         log.refresh()
