@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 from olu import learners
 from olu.learners.base import require_count
 from olu.report.recording import PROBE_EVERY, Recording
+from olu.signatures import signature
 from olu.torch import OLU, Adam, AdamW, MatrixFTRL, Monitor, Muon
 
 __all__ = ["MonitorCallback", "use"]
@@ -47,7 +47,7 @@ def use(trainer: Trainer, optimizer: type[OLU] = AdamW, **options: Any) -> None:
             "the Trainer has an optimizer already: call use before train, and pass no `optimizers`"
         )
     try:  # now, as the optimizer is only made when training starts
-        inspect.signature(optimizer).bind(
+        signature(optimizer).bind(
             trainer.model, **_arguments(trainer.args, optimizer, options) | options
         )
     except TypeError as error:

@@ -175,7 +175,7 @@ def eigh(x: Value) -> tuple[Value, Value]:
     diagonal, identity = x.diagonal(0, -2, -1), _identity_like(x)
     try:
         values, vectors = library.linalg.eigh(x)
-    except RuntimeError, np.linalg.LinAlgError:
+    except (RuntimeError, np.linalg.LinAlgError):
         if x.ndim == 2:
             return diagonal[None], identity
         values, vectors = zip(*map(eigh, x), strict=True)  # the others need not fail with it

@@ -244,3 +244,11 @@ print(olu.play(olu.SGD(), [2.0])[1], len(built))
 """
     outputs = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
     assert outputs == ["-2.0 2\n", "-2.0 0\n"]
+
+
+def test_a_rules_annotations_may_name_what_only_type_checkers_import():
+    class Annotated(olu.Signum):
+        def play(self, state: Unknown, lr: Unknown) -> Unknown:  # noqa: F821
+            return -state.total * lr
+
+    assert olu.play(Annotated(), [2.0], lr=0.5).tolist() == [0, -0.5]

@@ -88,8 +88,8 @@ def test_bytes_a_parameter(learner, sizes):
 
 
 class Expert(NamedTuple):
-    ratio: Ratio = 0.0
-    scale: Scale = 0.0
+    ratio: "Ratio" = 0.0
+    scale: "Scale" = 0.0
 
 
 @dataclass(frozen=True)

@@ -483,7 +483,7 @@ def rank_main(rank, folder):
             check(meshes, folder / name)
             results[name] = "passed"
         dist.barrier()
-    except Exception, pytest.fail.Exception:  # leave, so that no other rank waits for this one
+    except (Exception, pytest.fail.Exception):  # leave, so that no other rank waits for this one
         results[name] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(results))
 

@@ -61,7 +61,7 @@ def _real_array(values: Any, name: str) -> np.ndarray:
         values = np.ma.filled(values.astype(np.float64), np.nan)
     try:
         array = np.asarray(values)
-    except ValueError, TypeError, RuntimeError:  # Ragged, or tensors that NumPy cannot read.
+    except (ValueError, TypeError, RuntimeError):  # Ragged, or tensors that NumPy cannot read.
         if not isinstance(values, list | tuple):
             raise
         return _stack(values, name)

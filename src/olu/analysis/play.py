@@ -100,7 +100,7 @@ def _play_columns(
 
 
 def _play_stretches(
-    player: _Player, wide: _Player, count: int, losses: np.ndarray, updates: np.ndarray
+    player: "_Player", wide: "_Player", count: int, losses: np.ndarray, updates: np.ndarray
 ) -> bool:
     """Go on from `player` with stretches of time side by side, as no round then waits for the last.
 

@@ -20,7 +20,7 @@ _LONGEST = 1e6  # steps: the memory of a field that never forgets
 
 
 def codes_for(
-    rule: Rule, options: Options, settings: Mapping[str, float], start: Start
+    rule: Rule, options: Options, settings: Mapping[str, float], start: "Start"
 ) -> tuple[Code, ...]:
     """The shortest codes that keep the update within the error of `options.state`."""
     if options.state == "full":

@@ -25,7 +25,7 @@ class Corpus:
     validation: np.ndarray
 
     @classmethod
-    def of(cls, text: str, name: str = "the text") -> Corpus:
+    def of(cls, text: str, name: str = "the text") -> "Corpus":
         """Index a string. `name` is what errors call it."""
         if not text.strip():
             raise ValueError(f"{name} is empty")
@@ -50,7 +50,7 @@ class Corpus:
         return cls("".join(map(chr, np.flatnonzero(present))), indices[:split], indices[split:])
 
     @classmethod
-    def read(cls, path: Path | str | None = None) -> Corpus:
+    def read(cls, path: Path | str | None = None) -> "Corpus":
         """A UTF-8 file, or by default the documentation topics that ship with Python."""
         if path is None:
             from pydoc_data.topics import topics

@@ -108,14 +108,14 @@ def default_lr(name: str) -> float:
     return choice(name).lr
 
 
-def factory(name: str, lr: float, state: str = "full") -> Callable[[nn.Module], Optimizer]:
+def factory(name: str, lr: float, state: str = "full") -> "Callable[[nn.Module], Optimizer]":
     """What builds a named optimizer for a model."""
     if not 0 <= lr < math.inf:
         raise ValueError(f"the learning rate must be finite and at least 0, not {lr}")
     learner: Any
     learner, _, decay = choice(name)
 
-    def make(model: nn.Module) -> Optimizer:
+    def make(model: "nn.Module") -> "Optimizer":
         import torch
 
         options: dict[str, Any] = {"weight_decay": decay, "state": state}
@@ -134,12 +134,12 @@ def factory(name: str, lr: float, state: str = "full") -> Callable[[nn.Module], 
 
 
 def muon(
-    model: nn.Module,
+    model: "nn.Module",
     lr: float = 0.004,
     momentum: float = 0.95,
     weight_decay: float = 0.1,
     state: str = "full",
-) -> Optimizer:
+) -> "Optimizer":
     """As Muon's authors advise: on the hidden matrices alone, with AdamW on the rest."""
     hidden = {p: None for p in model.get_submodule("blocks").parameters() if p.ndim == 2}
     others = [p for p in model.parameters() if p not in hidden]

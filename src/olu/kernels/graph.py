@@ -23,14 +23,14 @@ _REAL = ("sqrt", "floor", "flush", "hypot", "exp", "expm1", "log", "log1p", "tan
 class Sizes:
     """The matrix that a rule is being traced for. The rule may branch on its sizes."""
 
-    def __init__(self, decide: Callable[[Node], bool], strict: bool) -> None:
+    def __init__(self, decide: Callable[["Node"], bool], strict: bool) -> None:
         self.decide, self.strict = decide, strict
 
 
 sizes: ContextVar[Sizes | None] = ContextVar("sizes", default=None)
 
 
-def _binary(op: str, swap: bool = False) -> Callable[[Node, Any], Node]:
+def _binary(op: str, swap: bool = False) -> Callable[["Node", Any], "Node"]:
     return lambda a, b: apply(op, b, a) if swap else apply(op, a, b)
 
 
@@ -47,7 +47,7 @@ class Node:
         self,
         op: str,
         dtype: str,
-        *args: Node,
+        *args: "Node",
         value: Any = None,
         weak: bool | None = None,
         axes: Axes | None = None,
@@ -76,40 +76,40 @@ class Node:
     __pow__, __rpow__ = _binary("power"), _binary("power", swap=True)
     __hash__ = object.__hash__
 
-    def __pos__(self) -> Node:
+    def __pos__(self) -> "Node":
         return self
 
-    def __neg__(self) -> Node:
+    def __neg__(self) -> "Node":
         if self.dtype == "bool":  # Python would count it, and NumPy and JAX refuse
             raise TraceError("a condition has no negative: write ops.where(condition, -1.0, 0.0)")
         return apply("negative", self) if is_float(self.dtype) else 0 - self
 
-    def __abs__(self) -> Node:
+    def __abs__(self) -> "Node":
         return apply("abs", self)
 
-    def __invert__(self) -> Node:
+    def __invert__(self) -> "Node":
         return self ^ (True if self.dtype == "bool" else -1)
 
-    def __floordiv__(self, other: Any) -> Node:
+    def __floordiv__(self, other: Any) -> "Node":
         return apply("floor", self / other)
 
-    def __rfloordiv__(self, other: Any) -> Node:
+    def __rfloordiv__(self, other: Any) -> "Node":
         return apply("floor", other / self)
 
-    def __mod__(self, other: Any) -> Node:
+    def __mod__(self, other: Any) -> "Node":
         return self - self // other * other
 
-    def __rmod__(self, other: Any) -> Node:
+    def __rmod__(self, other: Any) -> "Node":
         return other - other // self * self
 
-    def __matmul__(self, other: Any) -> Node:
+    def __matmul__(self, other: Any) -> "Node":
         return matmul(self, other)
 
-    def __rmatmul__(self, other: Any) -> Node:
+    def __rmatmul__(self, other: Any) -> "Node":
         return matmul(other, self)
 
     @property
-    def mT(self) -> Node:
+    def mT(self) -> "Node":
         """The transpose."""
         if self.weak or self.op in ("transpose", "eye"):
             return self.args[0] if self.op == "transpose" else self
@@ -124,7 +124,7 @@ class Node:
         """Its sizes, which are traced too, but may be branched on."""
         return tuple(1 if name == ONE else size(name) for name in self.axes)
 
-    def astype(self, dtype: str) -> Node:
+    def astype(self, dtype: str) -> "Node":
         """The same number in another dtype."""
         if self.dtype == dtype:
             return self
@@ -137,11 +137,11 @@ class Node:
         """Of an input."""
         return self.value if self.op == "scalar" else self.value.name
 
-    def with_args(self, args: Iterable[Node]) -> Node:
+    def with_args(self, args: Iterable["Node"]) -> "Node":
         """The same operation on other arguments."""
         return Node(self.op, self.dtype, *args, value=self.value, weak=self.weak, axes=self.axes)
 
-    def view(self, dtype: str) -> Node:
+    def view(self, dtype: str) -> "Node":
         """The same bits in another dtype."""
         if np.dtype(dtype).itemsize != np.dtype(self.dtype).itemsize:
             raise TraceError(f"cannot read the bits of {self.dtype} as {dtype}")
@@ -192,7 +192,7 @@ class Node:
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         constant(0, "bool").__float__()
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Node:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> "Node":
         # A NumPy scalar on the left of an operator arrives here.
         if ufunc not in _OPERATORS or not isinstance(inputs[0], np.generic | np.ndarray):
             self.__float__()

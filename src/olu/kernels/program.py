@@ -87,7 +87,7 @@ class Program:
     reductions: tuple[tuple[Any, str, int], ...]  # name, kind, value
     when: int | None  # a condition on scalars; where it is false, the job does nothing
     until: int | None
-    then: Program | None
+    then: "Program | None"
     repeats: bool
     narrow: bool  # its jobs have one coordinate each, so vectors would be wasted
     lined: bool = False

@@ -37,7 +37,7 @@ def compare(
     folder: str | os.PathLike | None = None,
     storage: Any = None,
     progress: bool = True,
-) -> Report:
+) -> "Report":
     """Tune each optimizer alike, and find how soon it reaches the first one's loss.
 
     Args:

@@ -18,7 +18,7 @@ def analyze(
     *,
     betas: Sequence[float] = BETAS,
     path: float | None = None,
-) -> Analysis | TrainingReport:
+) -> "Analysis | TrainingReport":
     """Which learner, and which beta, would have done best on these gradients.
 
     `gradients` is array-like of shape (T, ...), a file's path, or a data frame, whose columns are

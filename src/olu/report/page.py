@@ -92,7 +92,7 @@ class Section:
     """
 
     title: str
-    blocks: Sequence[Block]
+    blocks: Sequence["Block"]
     anchor: str = ""
     badge: Badge | None = None
 
@@ -102,7 +102,7 @@ class Details:
     """Blocks that are hidden until the reader opens them."""
 
     summary: str
-    blocks: Sequence[Block]
+    blocks: Sequence["Block"]
 
 
 type Block = str | Table | Plot | Formula | Note | Section | Details

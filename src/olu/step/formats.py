@@ -26,7 +26,7 @@ class Format:
         self.words = [word for code in chosen for word in code.words]
         self.words += [Word(field, dtype) for field in self.full]
 
-    def without(self, fields: Collection[str]) -> Format:
+    def without(self, fields: Collection[str]) -> "Format":
         """The format of the other fields."""
         others = [code for code in self.codes if code.fields[0] not in fields]
         return Format([field for field in self.full if field not in fields], self._dtype, others)

@@ -73,7 +73,7 @@ class Options:
     def floats(self) -> dict[str, float]:
         return {name: value for name, value in vars(self).items() if type(value) is float}
 
-    def replace_floats(self, by: Callable[[str], Any]) -> Options:
+    def replace_floats(self, by: Callable[[str], Any]) -> "Options":
         return dataclasses.replace(self, **{name: by(name) for name in self.floats()})
 
 

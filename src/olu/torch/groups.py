@@ -41,7 +41,7 @@ class Learners:
     def __reduce__(self) -> tuple:
         return Learners, tuple(self.by_name.values())
 
-    def __deepcopy__(self, memo: dict) -> Learners:
+    def __deepcopy__(self, memo: dict) -> "Learners":
         twin = Learners()
         vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
         return twin
@@ -138,7 +138,7 @@ class Group:
                 # Schedulers change lr at every step, and some a beta.
                 same_options = type(values[0]) is float and values[_OTHERS] == seen[_OTHERS]
                 same_fields = values[_FIELDS] == seen[_FIELDS]
-        except ValueError, RuntimeError:  # an array has no `==`; reading it says what is wrong
+        except (ValueError, RuntimeError):  # an array has no `==`; reading it says what is wrong
             pass
         self._seen, kind, lasting = (), self._kind, True
         if not same_fields:

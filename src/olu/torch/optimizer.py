@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -20,7 +20,6 @@ from olu.torch.groups import NOTE, Group, Learners, learner_defaults, plain, ref
 from olu.torch.state import checkpoint, migration
 
 type Params = ParamsT | torch.nn.Module
-_Init = TypeVar("_Init", bound=Callable[..., None])
 
 
 def takes_options[Init: Callable[..., None]](init: Init) -> Init:

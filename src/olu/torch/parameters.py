@@ -102,7 +102,7 @@ class LocalParameter:
         """Room for one value a coordinate."""
         return self.allocator.empty(self.weight, dtype)
 
-    def part(self, axes: Axes | None) -> LocalParameter:
+    def part(self, axes: Axes | None) -> "LocalParameter":
         """A stand-in with the layout of a field that has these axes in each block."""
         if axes in (None, MATRIX) or self.matrices is None:
             return self

@@ -100,7 +100,7 @@ def _output_layer(module: Any) -> nn.Module | None:
             if hasattr(type(module), "get_output_embeddings")
             else None
         )
-    except AttributeError, NotImplementedError:
+    except (AttributeError, NotImplementedError):
         return None
 
 

@@ -1,7 +1,6 @@
 """One training run, which can stop after any step and go on later."""
 
 import contextlib
-import inspect
 import math
 import random
 import time
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from olu.signatures import signature
 from olu.tuning.contenders.contender import Contender
 
 VALIDATION_SEED = 2**31 - 1
@@ -49,7 +49,7 @@ class Task:
             module.training = mode
         try:
             return float(loss)
-        except TypeError, ValueError, RuntimeError:
+        except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"validation_loss must return a float, not {loss!r:.60}") from None
 
 
@@ -208,5 +208,5 @@ def _is_schedule_free(optimizer: Any) -> bool:
 
 
 def _needs_closure(optimizer: Any) -> bool:
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    closure = signature(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty

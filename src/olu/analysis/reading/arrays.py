@@ -29,7 +29,7 @@ class Stored:
         self.name, self.size, self._open = name, size, open
 
     @classmethod
-    def at(cls, path: Path) -> Stored:
+    def at(cls, path: Path) -> "Stored":
         """The array in an `.npy` file."""
         return cls("array", path.stat().st_size, lambda: path.open("rb"))
 
@@ -58,7 +58,7 @@ class Stored:
             old = npy.read_magic(stream) == (1, 0)
             read = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
             shape, _, dtype = read(stream)
-        except ValueError, TokenError, SyntaxError:
+        except (ValueError, TokenError, SyntaxError):
             raise ValueError(
                 f"{self.name} is not in NumPy's format, and pickles are never loaded"
             ) from None

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -19,6 +18,7 @@ from olu.kernels.program import Array, scalar
 from olu.learners import Learner, MatrixLearner, kinds
 from olu.learners.base import is_traced
 from olu.learners.ftrl import DiscountedFTRL
+from olu.signatures import signature
 from olu.step import fields
 
 Shape = tuple[int, int]
@@ -185,7 +185,7 @@ def _run(learner: Learner, initial: Any, axes: Mapping[str, Axes], methods: list
 
 @functools.lru_cache(256)
 def _parameters(method: Callable) -> list[str]:
-    return list(inspect.signature(method).parameters)
+    return list(signature(method).parameters)
 
 
 def _check_shapes(name: str, graphs: Graphs, is_matrix: bool) -> None:

@@ -2,12 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import track
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -16,6 +13,6 @@ class Effort:
 
     full: bool = False
 
-    def each(self, items: Sequence[T], label: str) -> Iterable[T]:
+    def each[T](self, items: Sequence[T], label: str) -> Iterable[T]:
         """The items, with a progress bar if the work is long."""
         return track(items, label, console=Console(stderr=True)) if self.full else items

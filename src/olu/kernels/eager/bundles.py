@@ -10,7 +10,7 @@ from olu.kernels.program import COUNT, END, PITCH, ROUND, START, STREAM, TENSOR,
 from olu.ops import BLOCK
 
 
-def bundles(program: Program, jobs: np.ndarray, numbers: np.ndarray, most: int) -> list[Bundle]:
+def bundles(program: Program, jobs: np.ndarray, numbers: np.ndarray, most: int) -> list["Bundle"]:
     """The jobs with these numbers, in bundles of at most so many coordinates."""
     jobs = jobs.copy()
     jobs[:, END] = jobs[:, END] if program.lined else 1

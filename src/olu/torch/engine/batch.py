@@ -95,7 +95,7 @@ class Batch:
         try:
             entries: list[Any] = list(map(state.get, self.params))
             self._held = list(map(Guard.hold, self._guards, columns := self._columns(entries)))
-        except KeyError, TypeError, RuntimeError:  # a word is gone, or is no dense tensor
+        except (KeyError, TypeError, RuntimeError):  # a word is gone, or is no dense tensor
             return False
         if None in self._held or list(map(len, entries)) != self._lengths:
             return False

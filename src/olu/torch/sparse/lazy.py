@@ -48,7 +48,7 @@ _FREE = frozenset(
 class LazyTensor(torch.Tensor):
     """A tensor whose rows may be behind. Any torch function catches them up before it reads."""
 
-    lazy_history: History | None = None
+    lazy_history: "History | None" = None
 
     @classmethod
     def __torch_function__(
@@ -93,7 +93,7 @@ class _BeforeScripting:
                 weight.__class__ = nn.Parameter  # type: ignore[assignment]
         return self._module
 
-    def __deepcopy__(self, memo: dict) -> _BeforeScripting:
+    def __deepcopy__(self, memo: dict) -> "_BeforeScripting":
         return _BeforeScripting(copy.deepcopy(self._module, memo))
 
     def __reduce__(self) -> tuple:  # so that a pickled model loads without olu

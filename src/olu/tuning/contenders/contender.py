@@ -1,7 +1,6 @@
 """An optimizer as an entry in a comparison: its settings, their ranges, and how to build it."""
 
 import functools
-import inspect
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from olu.learners import Learner
+from olu.signatures import signature
 from olu.torch import OLU
 from olu.tuning.contenders.ranges import Range
 from olu.tuning.contenders.settings import FIRST_RATE, configured, name_of, settings_of, takes_dict
@@ -99,7 +99,7 @@ class Contender:
         if isinstance(make, Learner):
             learner, options = configured(make, settings)
             return [OLU(model, learner, **options)]
-        first = next(iter(inspect.signature(make).parameters))
+        first = next(iter(signature(make).parameters))
         if isinstance(make, type):
             takes_module = issubclass(make, OLU) or first in ("model", "module")
         else:

@@ -42,7 +42,7 @@ class Range:
         if outside.get(self.scale or ""):
             raise ValueError(f"{self} reaches outside its scale")
 
-    def for_setting(self, name: str) -> Range:
+    def for_setting(self, name: str) -> "Range":
         """This range, with the scale that the setting's name calls for unless it has one."""
         if self.scale:
             return self

@@ -1,13 +1,13 @@
 """Read what settings an optimizer has, from its signature or its dataclass fields."""
 
 import dataclasses
-import inspect
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from inspect import Parameter
 from typing import Any, NamedTuple
 
 from olu.learners import Learner
+from olu.signatures import signature
 from olu.torch import OLU
 from olu.tuning.contenders.ranges import Range, usual_range
 
@@ -61,7 +61,7 @@ def _of_learner(learner: Learner) -> dict[str, Setting]:
 
 
 def _of_callable(maker: Callable) -> dict[str, Setting]:
-    if not inspect.signature(maker).parameters:
+    if not signature(maker).parameters:
         raise TypeError(f"{name_of(maker)} must take the model, and then its settings")
     if takes_dict(maker):
         return {"lr": _usual("lr", Parameter.empty)}
@@ -84,9 +84,9 @@ def _of_callable(maker: Callable) -> dict[str, Setting]:
 
 def _defaults(maker: Callable) -> tuple[dict[str, Any], bool]:
     """The defaults of its arguments after the first, and whether it takes other keywords too."""
-    rest = list(inspect.signature(maker).parameters.values())[1:]
+    rest = list(signature(maker).parameters.values())[1:]
     named = {p.name: p.default for p in rest if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-    return named, any(p.kind is p.VAR_KEYWORD for p in inspect.signature(maker).parameters.values())
+    return named, any(p.kind is p.VAR_KEYWORD for p in signature(maker).parameters.values())
 
 
 def takes_dict(maker: Callable) -> bool:

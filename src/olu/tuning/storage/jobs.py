@@ -6,11 +6,10 @@ lacks. So it keeps no state, and resuming is calling it again.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from olu.tuning.storage.log import Log
 
-T = TypeVar("T")
 Check = Callable[[], None]  # a run calls it now and then, and it raises if the run is not needed
 
 

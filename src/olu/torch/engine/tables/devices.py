@@ -55,7 +55,7 @@ def refuse_new_in_capture() -> None:
 class Table:
     """Numbers that kernels read or write: `host` is for filling in, and `data` is what they see."""
 
-    def __init__(self, values: Any, device: Device, dtype: type = int) -> None:
+    def __init__(self, values: Any, device: "Device", dtype: type = int) -> None:
         self.host: np.ndarray = np.array(values, dtype)
         self.device = device
         self._mirror = torch.from_numpy(self.host)
@@ -99,7 +99,7 @@ class Table:
         row = self.data[at]
         return row.view(getattr(torch, dtype) if isinstance(row, torch.Tensor) else dtype)
 
-    def column(self, positions: Any) -> Column:
+    def column(self, positions: Any) -> "Column":
         """The given elements of `data`, as an array of each tensor."""
         addresses = self.tensor.data_ptr() + np.asarray(positions, np.int64) * self.host.itemsize
         return Column(addresses, self.device, owner=self)
@@ -108,18 +108,18 @@ class Table:
 class Column:
     """One array across the tensors of a batch, as the table of its addresses."""
 
-    def __init__(self, addresses: Any, device: Device, owner: Table | None = None) -> None:
+    def __init__(self, addresses: Any, device: "Device", owner: Table | None = None) -> None:
         self.table, self.owner = Table(addresses, device), owner
         self.tensors: Any = ()  # during a launch, for the eager back end
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, count: int, device: Device) -> Column:
+    def of(cls, tensor: torch.Tensor, count: int, device: "Device") -> "Column":
         """One tensor, as the array of each of so many."""
         column = cls(np.full(count, tensor.data_ptr()), device)
         column.tensors = [tensor] * count
         return column
 
-    def picked(self, places: Any, offsets: Any = 0, itemsize: int = 0) -> Column:
+    def picked(self, places: Any, offsets: Any = 0, itemsize: int = 0) -> "Column":
         """The arrays at these places, each from an offset on."""
         addresses = self.table.host[places] + np.multiply(offsets, itemsize)
         column = Column(addresses, self.table.device, self.owner)

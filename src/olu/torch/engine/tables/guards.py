@@ -24,7 +24,7 @@ class Guard:
     It keeps none of them alive, so whoever moves the state off a device gets that memory back.
     """
 
-    def __init__(self, tensors: Sequence[torch.Tensor], others: Sequence[Guard]) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], others: Sequence["Guard"]) -> None:
         self.addresses = list(map(address_of, tensors))
         self._storages = list(map(weakref.ref, map(storage_of, tensors)))
         self.layouts = layouts_of(tensors, others) if any(t.numel() > 1 for t in tensors) else None
