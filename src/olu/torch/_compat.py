@@ -109,22 +109,23 @@ def fsdp_progress(module: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
     """FSDP2's objects, each with the attributes that make it reduce a pass's gradients at once."""
     state = module._get_fsdp_state()
     yield state, {"_training_state": state._training_state}  # a pass that raises leaves it set
+    yield state._comm_ctx, {"active_gradient_reduction": None}
+    manual = {"manual_backward_finalization": False, "manual_backward_finalization_active": None}
+    yield state._state_ctx, manual | {"gradient_reduction_pending": False}
     yield state._state_ctx, {"is_last_backward": True, "iter_forward_root": None}
-    for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-        if group is not None:
-            flags = dict.fromkeys(
-                ["reduce_grads", "all_reduce_grads", "reshard_after_backward"], True
-            )
-            yield group, flags | {"_training_state": group._training_state}
-            yield group, {"_partial_reduce_output": None}
-            yield from (
-                (param, {"unsharded_accumulated_grad": None}) for param in group.fsdp_params
-            )
+    for group in state._fsdp_param_groups:
+        flags = dict.fromkeys(["reduce_grads", "all_reduce_grads", "reshard_after_backward"], True)
+        yield group, flags | {"_training_state": group._training_state}
+        yield group, {"_partial_reduce_output": None, "_partial_reduce_output_layout": {}}
+        yield group, {"_post_backward_pending": False}
+        for param in group.fsdp_params:  # where gradients gather until they are reduced
+            if hasattr(param, "_unsharded_param"):
+                yield param._unsharded_param, {"grad": None}
 
 
 def reset_fsdp(module: Any) -> None:
-    """After a pass that raised. torch 2.11 has no such method."""
-    if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+    """After a pass that raised."""
+    if module._get_fsdp_state()._is_root:
         module.reset_iter_state()
 
 

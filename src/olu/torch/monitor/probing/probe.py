@@ -76,8 +76,8 @@ class _Line:
         self._restore = isolation.remember(modules, {end.device for end in self.ends.values()})
         stack.callback(self._restore)
         self._replicas = isolation.unhook_replicas(stack, modules)
+        isolation.set_gradients_aside(stack, params)  # first: FSDP2's reset clears them
         isolation.settle_shards(stack, modules)
-        isolation.set_gradients_aside(stack, params)
         self._slopes: list[tuple[int, torch.Tensor]] = []
         for column in starts:
             isolation.hold(stack, params[column], requires_grad=True)
