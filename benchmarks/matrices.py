@@ -1,11 +1,7 @@
-"""A step of each learner that sees a tensor or a matrix, on the hidden matrices of four models.
-
-HeavyBall runs without `torch.compile`, which takes minutes, unless OLU_BENCH_COMPILE is set.
-"""
-
-import os
+"""A step of each learner that sees a tensor or a matrix, on the hidden matrices of four models."""
 
 import heavyball
+import peers
 import shapes
 import torch
 from harness import main
@@ -14,9 +10,6 @@ from schedulefree import AdamWScheduleFree
 from step import Model, race
 
 import olu
-
-if not os.environ.get("OLU_BENCH_COMPILE"):
-    heavyball.utils.compile_mode = None
 
 
 def transformer(width, layers):
@@ -55,13 +48,18 @@ def schedule_free(params):
 
 
 def torch_muon(params):
-    return torch.optim.Muon(params, 1e-4).step
+    return peers.Muon(params, 1e-4).step
+
+
+def heavyball_muon(params):
+    """Its products are in bfloat16 too."""
+    return heavyball.Muon(params, 1e-4).step
 
 
 PEERS = {
-    "Muon": {"torch": torch_muon, "HeavyBall": lambda p: heavyball.Muon(p, 1e-4).step},
+    "Muon": {"torch": torch_muon} | ({"HeavyBall": heavyball_muon} if peers.HAS_BFLOAT16 else {}),
     "MatrixFTRL": {"torch Muon": torch_muon},
-    "SOAP": {"HeavyBall": lambda p: heavyball.SOAP(p, 1e-4, precondition_frequency=10).step},
+    "SOAP": {"HeavyBall": lambda p: peers.SOAP(p, 1e-4, precondition_frequency=10).step},
     "LAMB": {"eager torch": lamb},
     "Adafactor": {"torch": lambda p: torch.optim.Adafactor(p, 1e-4, weight_decay=0.01).step},
     "Prodigy": {"prodigyopt": lambda p: Prodigy(p, 1e-4, weight_decay=0.01).step},

@@ -90,8 +90,6 @@ READS = {
     "as another dtype": lambda t: torch.as_tensor(t.early, dtype=torch.float64),
     "asarray": lambda t: torch.asarray(t.early, copy=True, requires_grad=False),
     "torch.func": lambda t: torch.func.grad(lambda w: w.square().sum() / 2)(t.early),
-    "traced": lambda t: torch.jit.trace(t.model, torch.arange(1))(torch.arange(ROWS)),
-    "scripted": lambda t: torch.jit.script(t.model)(torch.arange(ROWS)),
     "exported": lambda t: torch.export.export(t.model, (torch.arange(ROWS),)).state_dict["weight"],
     "jagged ids": lambda t: t.model(jagged(torch.arange(ROWS).split(7))).values(),
     "from a thread": lambda t: ThreadPoolExecutor().submit(t.model, torch.arange(ROWS)).result(),
@@ -99,7 +97,7 @@ READS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:`torch.jit")
+@pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("read", READS)
 def test_every_read_is_current(read):
     twins = Twins().train()
@@ -128,13 +126,6 @@ def test_a_view_taken_earlier_stays_current(view):
     twins.train().check(held)
     del held
     assert twins.train().behind
-
-
-@pytest.mark.filterwarnings("ignore:`torch.jit")
-def test_a_module_scripted_earlier_stays_current():
-    twins = Twins().train()
-    scripted = torch.jit.script(twins.model)
-    twins.train().check(scripted(torch.arange(ROWS)))
 
 
 def test_a_table_in_shared_memory_is_never_behind():

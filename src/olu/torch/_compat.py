@@ -153,16 +153,13 @@ class WithExtras(dict):
 buffers = operator.attrgetter("_buffers")
 gradient_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
-# Lazy tables. `__torch_function__` misses reads by `torch.tensor(x)`, `torch.func`, TorchScript and
+# Lazy tables. `__torch_function__` misses reads by `torch.tensor(x)`, `torch.func` and
 # more. A dispatch key on the tensor does not, and costs other tensors nothing. `__torch_dispatch__`
 # has such a key, but only a new tensor can get it, which DDP would not follow. So lazy tables
 # borrow the key that torch reserves for torchdistx's deferred initialisation, and never uses.
 
 _KEY = "DeferredInit"
-_INTERCEPTED, _TRACED = (
-    torch._C.DispatchKeySet(torch._C._parse_dispatch_key(name))  # type: ignore[arg-type]
-    for name in (_KEY, "Tracer")
-)
+_INTERCEPTED = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_KEY))  # type: ignore[arg-type]
 not_intercepted = functools.partial(torch._C._ExcludeDispatchKeyGuard, _INTERCEPTED)
 BAG_BACKWARD = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
 
@@ -213,7 +210,7 @@ def unobserved() -> Iterator[None]:
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),
         torch._C._DisableFuncTorch(),
-        torch._C._ExcludeDispatchKeyGuard(_INTERCEPTED | _TRACED),
+        not_intercepted(),
     ):
         yield
 
@@ -221,7 +218,7 @@ def unobserved() -> Iterator[None]:
 def is_observed() -> bool:
     """Whether a tracer or a transform would get in the way of reading a tensor's values."""
     modes = torch._C._len_torch_dispatch_stack()
-    return bool(torch._C._is_tracing() or modes or torch._C._are_functorch_transforms_active())
+    return bool(modes or torch._C._are_functorch_transforms_active())
 
 
 def has_views(tensor: torch.Tensor) -> bool:

@@ -132,7 +132,7 @@ def unpacked(given: Any) -> tuple[list[nn.Module], Any]:
 
     In a list, a module stands for those of its parameters that no group in the list has.
     """
-    if isinstance(given, torch.Tensor):  # torch says what is wrong with it
+    if isinstance(given, torch.Tensor | set):  # torch says what is wrong with it
         return [], given
     items = [given] if isinstance(given, nn.Module) else list(given)
     models = [item for item in items if isinstance(item, nn.Module)]

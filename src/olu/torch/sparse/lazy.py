@@ -1,9 +1,6 @@
 """Embedding tables whose rows are brought up to date only when something reads them."""
 
-import copy
-import functools
 import inspect
-import operator
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -80,26 +77,6 @@ class LazyParameter(nn.Parameter, LazyTensor):
     __torch_function__ = vars(LazyTensor)["__torch_function__"]  # `Parameter` turns it off
 
 
-class _BeforeScripting:
-    """Ends a table's laziness when `torch.jit.script` takes it, as `jit.save` reads raw memory."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-
-    def __call__(self) -> nn.Module:
-        for weight in self._module.parameters():
-            if isinstance(weight, LazyParameter):
-                catch_up(weight)
-                weight.__class__ = nn.Parameter  # type: ignore[assignment]
-        return self._module
-
-    def __deepcopy__(self, memo: dict) -> "_BeforeScripting":
-        return _BeforeScripting(copy.deepcopy(self._module, memo))
-
-    def __reduce__(self) -> tuple:  # so that a pickled model loads without olu
-        return functools.partial, (operator.getitem, [self._module], 0)
-
-
 def lazy_embeddings(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     """Make steps on the model's `sparse=True` embeddings cost only the rows that they touch.
 
@@ -133,7 +110,6 @@ def lazy_embeddings(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     for table in (table for table in tables if not is_small(table.weight)):
         if type(table.weight) is nn.Parameter:  # in place, so that references taken earlier follow
             table.weight.__class__ = LazyParameter
-        vars(table)["__prepare_scriptable__"] = _BeforeScripting(table)
 
 
 def catch_up(value: Any) -> None:
