@@ -4,12 +4,13 @@ import heavyball
 import peers
 import shapes
 import torch
-from harness import main
+from harness import Row, interleave, main
 from prodigyopt import Prodigy
 from schedulefree import AdamWScheduleFree
 from step import Model, race
 
 import olu
+from olu.experiments.transformer import Size, Transformer
 
 
 def transformer(width, layers):
@@ -67,9 +68,25 @@ PEERS = {
 }
 
 
-def cycle(step):
+def cycle(step, params):
     """Ten steps, so that each turn has one of SOAP's decompositions."""
-    return lambda: [step() for _ in range(10)]
+
+    def run():
+        gradients = [param.grad for param in params]
+        for _ in range(10):
+            for param, gradient in zip(params, gradients, strict=True):
+                param.grad = gradient.roll(1)  # HeavyBall takes them away
+            step()
+
+    return run
+
+
+def share_of_an_iteration():
+    model, windows = Transformer(100, Size(128, 2, 4, 64, 48)), torch.randint(100, (48, 65))
+    runs = {"passes": lambda: model(windows).backward(), "step": olu.torch.MatrixFTRL(model).step}
+    passes, step = interleave(runs).values()
+    note = f"{step / (passes + step):.1%} of an iteration"
+    return Row("MatrixFTRL, width 128, 3,072 tokens", step, {}, note)
 
 
 def rows(scale, names=PEERS, models=None):
@@ -86,8 +103,13 @@ def rows(scale, names=PEERS, models=None):
                 continue  # HeavyBall's takes minutes a turn
             steps = {peer: make(model.params) for peer, make in PEERS[name].items()}
             steps["olu"] = ours(model.params, getattr(olu, name)())
-            steps = {key: cycle(step) if name == "SOAP" else step for key, step in steps.items()}
+            if name == "SOAP":
+                steps = {key: cycle(step, model.params) for key, step in steps.items()}
+            if (name, label, scale, peers.HAS_BFLOAT16) == ("Muon", "width 128", 1, False):
+                steps["torch in bfloat16"] = torch.optim.Muon(model.params, 1e-4).step
             yield race(f"{name}, {label}", model, steps.pop("olu"), steps, budget=0.5)
+    if scale == 1:
+        yield share_of_an_iteration()
 
 
 if __name__ == "__main__":
