@@ -12,6 +12,7 @@ import torch
 
 import olu
 from olu.experiments import optimizers
+from olu.experiments.findings.training import SIZE
 from olu.experiments.language import Corpus, train
 
 FORMATS = ("full", "compact", "8bit")
@@ -60,11 +61,12 @@ class Errors:
 
 
 def error(steps=10_000):
-    """The model of `olu train`, at a constant learning rate."""
-    errors = Errors(LEARNERS, every=7)
+    """A small character transformer, at a constant learning rate."""
+    errors = Errors(LEARNERS, every=3)
     train(
         optimizers.factory("adamw", 0.002),
         steps=steps,
+        size=SIZE,
         schedule=lambda done, _: min(1, (done + 1) / 100),
         hook=lambda step: errors.record(step.model),
     )
@@ -95,12 +97,12 @@ def gpt2(steps=300):
 
 
 def loss(steps=1000):
-    """Final losses of `olu train --optimizer adamw`, from three seeds."""
+    """Its final losses under AdamW, from three seeds."""
     print("| Format | Training loss, last 100 steps | Mean | Validation loss | Mean |")
     print("|---|---|---|---|---|")
     for state in FORMATS:
         make = optimizers.factory("adamw", optimizers.default_lr("adamw"), state)
-        runs = [train(make, steps=steps, seed=seed, evaluations=1) for seed in range(3)]
+        runs = [train(make, steps=steps, seed=seed, size=SIZE, evaluations=1) for seed in range(3)]
         training = [statistics.mean(run.training_losses[-100:]) for run in runs]
         cells = [
             f"{', '.join(f'{x:.3f}' for x in losses)} | {statistics.mean(losses):.3f}"
