@@ -23,10 +23,10 @@ class Choice(NamedTuple):
 
 
 # These three are as `benchmarks/quality.py prose` tuned them.
-ADAMW = Choice(learners.Adam((0.9, 0.999)), 0.004, 0.1)
-MUON = Choice(learners.Muon(0.8, adjust_lr_fn="match_rms_adamw"), 0.01, 0.1)
-MATRIX_FTRL = Choice(learners.MatrixFTRL(), 0.02, 0.03)
-MUONS_REST = 1.0  # Adam's share of its rate
+ADAMW = Choice(learners.Adam((0.742, 0.9985)), 0.00346, 0.198)
+MUON = Choice(learners.Muon(0.831, adjust_lr_fn="match_rms_adamw"), 0.012, 0.0342)
+MATRIX_FTRL = Choice(learners.MatrixFTRL(0.741), 0.0315)
+MUONS_REST = 0.984  # Adam's share of its rate
 
 # `benchmarks/tune_train.py` checks the rates. With an eps, rarely seen characters come to rest.
 LEARNERS = {
@@ -55,8 +55,8 @@ LEARNERS = {
     "matrix-ftrl": MATRIX_FTRL,
 }
 NAMES = ("torch-adamw", "adamw", *LEARNERS)
-RACE = {"torch-adamw": 400, "muon": 200, "matrix-ftrl": 200}
-"""The optimizers of `olu train` when it is given none, with their steps."""
+RACE = {"torch-adamw": 300, "muon": 170, "matrix-ftrl": 137}
+"""The optimizers of `olu train` when it is given none, with their steps to the same loss."""
 STEPS = 1000  # of any other run
 UNTUNED_LR = 0.001  # for a user's learner
 
