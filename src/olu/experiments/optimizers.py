@@ -22,10 +22,10 @@ class Choice(NamedTuple):
     weight_decay: float = 0.0
 
 
-# These three are as `benchmarks/quality.py prose` tuned them.
+# These three are as `benchmarks/quality.py prose` tuned them, for the lengths in `RACE`.
 ADAMW = Choice(learners.Adam((0.742, 0.9985)), 0.00346, 0.198)
-MUON = Choice(learners.Muon(0.831, adjust_lr_fn="match_rms_adamw"), 0.012, 0.0342)
-MATRIX_FTRL = Choice(learners.MatrixFTRL(0.741), 0.0315)
+MUON = Choice(learners.Muon(0.831, adjust_lr_fn="match_rms_adamw"), 0.018, 0.0342)
+MATRIX_FTRL = Choice(learners.MatrixFTRL(0.741), 0.021)
 MUONS_REST = 0.984  # Adam's share of its rate
 
 # `benchmarks/tune_train.py` checks the rates. With an eps, rarely seen characters come to rest.
