@@ -25,7 +25,8 @@ def load(path: Path) -> ModuleType:
 @functools.cache
 def _run(path: Path, version: int) -> ModuleType:
     name = f"olu_user_{path.stem.replace('.', '_')}"
-    spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(path)))
+    loader: Any = SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_loader(name, loader)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses look there
     sys.path.insert(0, str(path.parent))

@@ -21,6 +21,7 @@ from torch_support import (
 
 import olu
 from olu import ops
+from olu.experiments import language
 
 MATRICES = [(24, 64), (24, 64), (64, 24), (32, 32)]
 
@@ -161,3 +162,25 @@ def test_a_users_rule_is_the_same_arithmetic_in_torch(learner, device):
                 s = 1.5 * s - 0.5 * s**3
             w -= 0.1 * (u * s @ v if is_matrix else total * w.norm() / total.norm())
     assert_follows(params, expected, start, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Learning rate changed")
+def test_soap_trains_as_heavyballs_does(monkeypatch):
+    """Their bases differ, so their paths do. Both must end far nearer each other than to AdamW."""
+    import heavyball
+
+    monkeypatch.setattr(heavyball.utils, "compile_mode", None)
+    size, settings = language.Size(32, 1, 2, 16, 16), {"betas": (0.9, 0.95)}
+
+    def loss(make):
+        return language.train(make, steps=150, size=size, evaluations=1).loss
+
+    def ours(model):
+        groups = [{"params": [p], "matrix": p.ndim == 2} for p in model.parameters()]
+        return olu.torch.OLU(groups, olu.SOAP(**settings), 0.02, rest=olu.Adam(**settings))
+
+    options = settings | {"weight_decay": 0.0}
+    adamw = loss(lambda m: torch.optim.AdamW(m.parameters(), 0.02, **options))
+    options |= {"precondition_frequency": 10, "merge_dims": False, "shampoo_beta": 0.95}
+    theirs = loss(lambda m: heavyball.SOAP(m.parameters(), 0.02, **options))
+    assert abs(loss(ours) - theirs) < (adamw - theirs) / 4
