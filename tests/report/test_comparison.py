@@ -57,7 +57,7 @@ def test_options_replace_the_files_and_json_is_all_that_is_printed(command):
 def test_the_built_in_task_runs(command):
     code, out, _ = command("--steps 2 --trials 1 --seeds 1 --longest 1 --json")
     rows = json.loads(out)["rows"]
-    assert code == 0 and list(rows) == ["AdamW", "Muon", "Stride"]
+    assert code == 0 and list(rows) == ["AdamW", "Muon", "MatrixFTRL"]
     assert all(3 < row["loss"] < 6 for row in rows.values())
 
 
