@@ -60,7 +60,7 @@ def heavyball_muon(params):
 PEERS = {
     "Muon": {"torch": torch_muon} | ({"HeavyBall": heavyball_muon} if peers.HAS_BFLOAT16 else {}),
     "MatrixFTRL": {"torch Muon": torch_muon},
-    "SOAP": {"HeavyBall": lambda p: peers.SOAP(p, 1e-4, precondition_frequency=10).step},
+    "SOAP": {"HeavyBall": lambda p: heavyball.SOAP(p, 1e-4, precondition_frequency=10).step},
     "LAMB": {"eager torch": lamb},
     "Adafactor": {"torch": lambda p: torch.optim.Adafactor(p, 1e-4, weight_decay=0.01).step},
     "Prodigy": {"prodigyopt": lambda p: Prodigy(p, 1e-4, weight_decay=0.01).step},
@@ -89,16 +89,16 @@ def share_of_an_iteration():
     return Row("MatrixFTRL, width 128, 3,072 tokens", step, {}, note)
 
 
-def rows(scale, names=PEERS, models=None):
+def rows(scale):
     every = {
         "width 128": transformer(128, 4 * scale),
         "LoRA": shapes.lora(scale),
         "width 768": transformer(768, 2),
         "ResNet-18": resnet18(),
     }
-    for label in models or list(every)[: 4 if scale == 1 else 2]:
+    for label in list(every)[: 4 if scale == 1 else 2]:
         model = Model(every[label])
-        for name in names:
+        for name in PEERS:
             if name == "SOAP" and label != "width 128":
                 continue  # HeavyBall's takes minutes a turn
             steps = {peer: make(model.params) for peer, make in PEERS[name].items()}

@@ -9,10 +9,12 @@ from unittest import mock
 import heavyball
 import torch
 
+from olu.torch.state.adopt import multiplies_bfloat16
+
 if not os.environ.get("OLU_BENCH_COMPILE"):
     heavyball.utils.compile_mode = None
 
-HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
+HAS_BFLOAT16 = multiplies_bfloat16(torch.device("cpu"))
 
 
 class Float32Muon(torch.optim.Muon):
@@ -24,4 +26,3 @@ class Float32Muon(torch.optim.Muon):
 
 
 Muon = torch.optim.Muon if HAS_BFLOAT16 else Float32Muon
-SOAP = heavyball.SOAP

@@ -8,6 +8,7 @@ It runs on one thread. Run it again to resume, or in a second shell to share the
 import argparse
 from pathlib import Path
 
+import heavyball
 import peers
 import torch
 from quality_tasks import CASES
@@ -38,7 +39,7 @@ def muon(model, lr=0.004, momentum=0.95, weight_decay=0.1, rest=1.0):
 def soap(model, lr=0.003, betas=(0.9, 0.95), weight_decay=0.01):
     """With new bases every ten steps, as in SOAP's paper, and none for a side above 1,024."""
     options = {"weight_decay": weight_decay, "precondition_frequency": 10, "max_precond_dim": 1024}
-    return peers.SOAP(model.parameters(), lr, betas, **options)
+    return heavyball.SOAP(model.parameters(), lr, betas, **options)
 
 
 OPTIMIZERS = {

@@ -84,9 +84,10 @@ def _of_callable(maker: Callable) -> dict[str, Setting]:
 
 def _defaults(maker: Callable) -> tuple[dict[str, Any], bool]:
     """The defaults of its arguments after the first, and whether it takes other keywords too."""
-    rest = list(signature(maker).parameters.values())[1:]
+    given = list(signature(maker).parameters.values())
+    rest = given[1:]
     named = {p.name: p.default for p in rest if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-    return named, any(p.kind is p.VAR_KEYWORD for p in signature(maker).parameters.values())
+    return named, any(p.kind is p.VAR_KEYWORD for p in given)
 
 
 def takes_dict(maker: Callable) -> bool:
