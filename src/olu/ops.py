@@ -88,7 +88,8 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 
 def clip(x: Value, low: Value, high: Value) -> Value:
     """min(max(x, low), high)."""
-    return where(x < low, low, where(x > high, high, x))
+    x = where(x < low, low, x)
+    return where(x > high, high, x)
 
 
 def divide(a: Value, b: Value) -> Value:

@@ -5,13 +5,15 @@ The transcendental functions are series, because calls into a C library do not v
 
 import functools
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from olu.kernels.graph import Node, constant, is_float, lift
 from olu.kernels.program import Program, Reduction, assemble, constant_value
-from olu.ops import fma, sqrt, where
+from olu.ops import clip, fma, sqrt, where
 
 _LN2_HIGH = 0.693359375  # few bits, so that its whole multiples are exact
 _LN2_LOW = -2.1219444005469058277e-4
@@ -79,15 +81,18 @@ def sign(x: Node) -> Node:
 
 
 def maximum(a: Any, b: Any) -> Node:
-    return _keeping_nan(a, b, where(a > b, a, b))
+    return _keeping_nan(operator.gt, lift(a), lift(b))
 
 
 def minimum(a: Any, b: Any) -> Node:
-    return _keeping_nan(a, b, where(a < b, a, b))
+    return _keeping_nan(operator.lt, lift(a), lift(b))
 
 
-def _keeping_nan(a: Any, b: Any, chosen: Node) -> Node:
+def _keeping_nan(wins: Callable[[Node, Node], Node], a: Node, b: Node) -> Node:
     """A comparison with NaN is false, so `chosen` is `b` where either is NaN."""
+    if b.op == "constant":  # as `a`, it needs no test
+        a, b = b, a
+    chosen = where(wins(a, b), a, b)
     return where(a != a, a, chosen) if is_float(chosen.dtype) else chosen
 
 
@@ -102,32 +107,30 @@ def hypot(a: Node, b: Node) -> Node:
 
 
 def exp(x: Node) -> Node:
-    series, _, low, high = _exponential(x)
-    return fma(series, low, low) * high
+    series, half = _exponential(x)
+    return 2 * fma(series, half, half)
 
 
 def expm1(x: Node) -> Node:
-    series, halvings, low, high = _exponential(x)
-    return where(halvings == 0, series, fma(series, low, low) * high - 1)
+    series, half = _exponential(x)
+    return 2 * fma(series, half, half - 0.5)
 
 
-def _exponential(x: Node) -> tuple[Node, Node, Node, Node]:
-    """e^x = (1 + series) * 2^n: the series, n, and 2^n as two factors that cannot overflow."""
+def _exponential(x: Node) -> tuple[Node, Node]:
+    """e^x = (1 + series) * 2^n: the series, and half of 2^n, since the whole may overflow.
+
+    That half is 0 where it would be subnormal.
+    """
     info, integer = _limits(x)
-    limit = (info.maxexp + info.nmant + 2) * math.log(2)
-    x = _clamp(x, -limit, limit)
-    magic = lift(1.5 * 2.0**info.nmant).astype(x.dtype)  # adding it rounds to a whole number
+    x = clip(x, info.minexp * math.log(2), (info.maxexp + 0.25) * math.log(2))
+    # Adding it rounds to a whole number, and leaves the half's exponent in the lowest bits.
+    magic = lift(1.5 * 2.0**info.nmant - info.minexp).astype(x.dtype)
     shifted = fma(x, 1 / math.log(2), magic)
     n = shifted - magic
     rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
     terms = 7 if x.dtype == "float32" else 13
     series = rest * _polynomial(rest, [1 / math.factorial(k + 1) for k in range(terms)])
-    whole = shifted.view(integer) - magic.view(integer)
-    low, high = (
-        (part + (info.maxexp - 1) << info.nmant).view(x.dtype)
-        for part in (whole >> 1, whole - (whole >> 1))
-    )
-    return series, n, low, high
+    return series, (shifted.view(integer) << info.nmant).view(x.dtype)
 
 
 def log(x: Node) -> Node:
@@ -166,11 +169,6 @@ def power(base: Node, exponent: Node) -> Node:
 def _limits(x: Node) -> tuple[np.finfo, str]:
     """The limits of x's dtype, and the integer dtype of its width."""
     return np.finfo(x.dtype), x.dtype.replace("float", "int")
-
-
-def _clamp(x: Node, low: float, high: float) -> Node:
-    x = where(x < low, low, x)
-    return where(x > high, high, x)
 
 
 def _polynomial(x: Node, coefficients: list[float]) -> Node:

@@ -59,7 +59,7 @@ class AutoFTRL(Learner):
         require("clip", self.clip, 0, ends="()")
 
     def play(self, state: State) -> Value:
-        return -self.clip * ops.sign(_forecast(state))
+        return -self.clip * ops.sign(_vote(state))
 
     def observe(self, state: State, loss: Value) -> State:
         least = ops.flush(_RESOLUTION * ops.abs(loss))
@@ -69,36 +69,37 @@ class AutoFTRL(Learner):
 
         misses = [ops.abs(loss - forecast) for forecast in _forecasts(state)]
         weights = _posterior(state, [unit * miss for miss in misses])
-        surprise = unit * (loss - _forecast(state))
-        trust = 1 / (1 + 0.1 * surprise * surprise)  # near 0 for an outlier
+        surprise = unit * (loss - _vote(state) / (sum(state.odds) + 1))
+        trust = 1 / _spread(surprise)  # near 0 for an outlier
 
         trend = _dot((weights.quick, weights.slow), _trends(state))
-        optimism = ops.clip(state.optimism + 0.11 * trust * surprise * (unit * trend), 0.0, 2.0)
+        optimism = ops.fma(0.11 * trust * surprise, unit * trend, state.optimism)
         slower = weights.slow / (weights.quick + weights.slow)
-        memory = ops.maximum(state.memory + 0.05 * (slower - 0.35), 0.0)
+        memory = ops.maximum(ops.fma(0.05, slower - 0.35, state.memory), 0.0)
 
-        rate = ops.maximum(1 / (state.calm + 0.6 * memory), 5e-4)
+        rate = ops.maximum(1 / ops.fma(0.6, memory, state.calm), 5e-4)
         side = (weights.high - weights.low) / (weights.high + weights.low)
         new = self.State(
             odds=_odds_after_a_round(weights, state),
             last=loss,
             averages=tuple(
-                average + gain * (trust + (1 - trust) * gain) * (loss - average)
+                _towards(average, loss, gain * _towards(trust, 1.0, gain))
                 for average, gain in zip(state.averages, _gains(state), strict=True)
             ),
             memory=memory,
-            optimism=optimism,
-            level=ops.abs(level + 1.2 * rate * trust * (side * loss - level)),
-            noise=noise + rate * (_dot(weights, misses) - noise),
+            optimism=ops.clip(optimism, 0.0, 2.0),
+            level=ops.abs(_towards(level, side * loss, 1.2 * rate * trust)),
+            noise=_towards(noise, _dot(weights, misses), rate),
         )
-        changed = self.play(new) != self.play(state)
-        new = new._replace(calm=ops.where(changed, 0.5 * state.calm, state.calm) + 2)
-        return self.State(*_where(least == 0, state, new))
+        new = self.State(*_where(least == 0, state, new))  # first, so that `play` shares the vote
+        changed = ops.sign(_vote(new)) != ops.sign(_vote(state))
+        calm = ops.fma(ops.where(changed, 0.5, 1.0), state.calm, 2.0)
+        return new._replace(calm=ops.where(least == 0, state.calm, calm))
 
 
 def _gains(state: AutoFTRL.State) -> list[Value]:
     """1 - beta, for each average."""
-    return [1 / (1 + state.memory * _SPACING**k) for k in range(len(state.averages))]
+    return [1 / ops.fma(state.memory, _SPACING**k, 1.0) for k in range(len(state.averages))]
 
 
 def _trends(state: AutoFTRL.State) -> tuple[Value, Value]:
@@ -109,25 +110,31 @@ def _trends(state: AutoFTRL.State) -> tuple[Value, Value]:
 def _forecasts(state: AutoFTRL.State) -> _Forecasts:
     # An average, or the last loss, is shrunk by the share of its variance that is noise.
     ratio = ops.divide(state.level, state.noise)
-    signal = ratio * ratio + 0.19
+    signal = ops.fma(ratio, ratio, 0.19)
     quick, slow = (
-        signal / (signal + 1.5 * gain) * (average + state.optimism * trend)
+        signal / ops.fma(1.5, gain, signal) * ops.fma(state.optimism, trend, average)
         for average, gain, trend in zip(state.averages, _gains(state), _trends(state), strict=False)
     )
     return _Forecasts(state.level, -state.level, quick, slow, signal / (signal + 1) * state.last)
 
 
-def _forecast(state: AutoFTRL.State) -> Value:
-    return _dot(_normalised((*state.odds, 1.0)), _forecasts(state))
+def _vote(state: AutoFTRL.State) -> Value:
+    """The forecast, times the sum of the odds."""
+    return _dot((*state.odds, 1.0), _forecasts(state))
+
+
+def _spread(miss: Value) -> Value:
+    return ops.fma(0.1 * miss, miss, 1.0)
 
 
 def _posterior(state: AutoFTRL.State, misses: Sequence[Value]) -> _Forecasts:
     """Bayes' rule, with Student's t for the misses. The floor keeps every weight a normal float."""
-    spreads = [1 + 0.1 * miss * miss for miss in misses]
-    best = functools.reduce(ops.minimum, spreads)
+    spreads = list(map(_spread, misses))
+    best = functools.reduce(lambda a, b: ops.where(a < b, a, b), spreads)
     roots = [ops.maximum(best / spread, 1e-5) for spread in spreads]
-    odds = (*state.odds, 1.0)
-    return _normalised([o * ((r * r) * (r * r)) for o, r in zip(odds, roots, strict=True)])
+    weights = [o * ((r * r) * (r * r)) for o, r in zip((*state.odds, 1.0), roots, strict=True)]
+    inverse = 1 / sum(weights)
+    return _Forecasts(*(weight * inverse for weight in weights))
 
 
 def _odds_after_a_round(weights: _Forecasts, state: AutoFTRL.State) -> tuple[Value, ...]:
@@ -135,19 +142,19 @@ def _odds_after_a_round(weights: _Forecasts, state: AutoFTRL.State) -> tuple[Val
     flow = 0.04 * _gains(state)[-1] * (weights.quick - weights.slow)
     flip = 1.1 / (state.calm + 3.6) * (weights.high - weights.low)
     moved = [w + d for w, d in zip(weights, (-flip, flip, -flow, flow, 0.0), strict=True)]
-    share = 0.015 / state.calm
-    *others, last = (weight + share * (1 / len(moved) - weight) for weight in moved)
-    inverse = 1 / last
-    return tuple(weight * inverse for weight in others)
+    # A share of 0.015 / calm is spread evenly. Odds need only its ratio to the share that stays.
+    even = 0.015 / len(moved) / (state.calm - 0.015)
+    inverse = 1 / (moved.pop() + even)
+    return tuple((weight + even) * inverse for weight in moved)
 
 
-def _normalised(weights: Sequence[Value]) -> _Forecasts:
-    inverse = 1 / sum(weights)
-    return _Forecasts(*(weight * inverse for weight in weights))
+def _towards(start: Value, end: Value, share: Value) -> Value:
+    return ops.fma(share, end - start, start)
 
 
 def _dot(weights: Sequence[Value], values: Sequence[Value]) -> Value:
-    return sum(weight * value for weight, value in zip(weights, values, strict=True))
+    pairs = reversed(list(zip(weights, values, strict=True)))
+    return functools.reduce(lambda total, pair: ops.fma(*pair, total), pairs, 0.0)
 
 
 def _where(condition: Value, a: Value, b: Value) -> Value:

@@ -73,10 +73,12 @@ class Ader(_Bank):
 
     def observe(self, state: State, loss: Value) -> State:
         largest, loss = self.normalise(state.largest, loss)
-        totals = [lag + loss * x / 2 for lag, x in zip(state.lags, state.positions, strict=True)]
+        totals = [
+            ops.fma(loss / 2, x, lag) for lag, x in zip(state.lags, state.positions, strict=True)
+        ]
         best = functools.reduce(ops.minimum, totals)
         positions = tuple(
-            ops.clip(x - size * loss, -1.0, 1.0)
+            ops.clip(ops.fma(-size, loss, x), -1.0, 1.0)
             for x, size in zip(state.positions, self.step_sizes(), strict=True)
         )
         lags = tuple(total - best for total in totals)
@@ -84,7 +86,10 @@ class Ader(_Bank):
 
     def play(self, state: State) -> Value:
         rate = -1 / ops.sqrt(state.step + 1)
-        weights = [ops.exp(rate * lag) / (i * (i + 1)) for i, lag in enumerate(state.lags, 1)]
+        weights = [
+            ops.exp(ops.fma(rate, lag, -math.log(i * (i + 1))))
+            for i, lag in enumerate(state.lags, 1)
+        ]
         mean = sum(w * x for w, x in zip(weights, state.positions, strict=True)) / sum(weights)
         return self.clip * mean
 
@@ -132,17 +137,23 @@ class ParameterFree(_Bank):
         if self.clip is not None:
             loss = ops.where(loss * (state.bet - self.play(state)) < 0, 0.0, loss)
         duals = tuple(
-            _shrink(z - eta / 2 * loss, eta * eta * loss * loss)
+            _shrink(ops.fma(-eta / 2, loss, z), eta * eta * (loss * loss))
             for z, eta in zip(state.duals, self.step_sizes(), strict=True)
         )
         variance = state.variance + loss * loss
         log = ops.log(variance)
         stake = self.wealth / len(duals) / (variance * log * log)
-        bet = stake * sum(ops.sign(z) * ops.expm1(ops.abs(z)) for z in duals)
+        bet = stake * sum(map(_odd_expm1, duals))
         return self.State(duals, variance, bet, largest)
 
     def play(self, state: State) -> Value:
         return state.bet if self.clip is None else ops.clip(state.bet, -self.clip, self.clip)
+
+
+def _odd_expm1(z: Value) -> Value:
+    """sign(z) (exp|z| - 1)."""
+    size = ops.expm1(ops.abs(z))
+    return ops.where(z < 0, -size, size)
 
 
 def _shrink(x: Value, by: Value) -> Value:

@@ -113,7 +113,7 @@ def step(
     state = rule.observe(state, gradient, given)
     # The next step recomputes a uniform query's move from the stored state. It must get this one.
     update = given.lr * rule.play(rounded(state) if replayed else state, given)
-    move = ops.fma(-decay, _finite(start), update)
+    move = ops.fma(-decay, given.weight + rest, update)
 
     remember: dict[str, Value] = {}
     fraction = noise.fraction(_QUERY_USE)

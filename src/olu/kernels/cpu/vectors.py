@@ -74,10 +74,14 @@ def flushing_subnormals(builder: ir.IRBuilder) -> Iterator[None]:
 
 def is_flushed(program: Program, at: int) -> bool:
     """Whether the processor has already seen to it that a value is not subnormal."""
-    op, _, args, _ = program.instructions[at]
-    if op in ("abs", "negative"):
-        return is_flushed(program, args[0])
-    return FLUSHES and op in ("add", "subtract", "multiply", "divide", "fma", "sqrt")
+    op, dtype, args, value = program.instructions[at]
+    if op in ("abs", "negative", "where"):
+        return all(is_flushed(program, arg) for arg in args[op == "where" :])
+    if op == "constant":
+        return not 0 < abs(constant_value(dtype, value)) < np.finfo(dtype).tiny
+    if op == "array":  # as the step before left it
+        return any(a == value and program.instructions[n].op == "flush" for a, n in program.stores)
+    return FLUSHES and op in ("add", "subtract", "multiply", "divide", "fma", "sqrt", "flush")
 
 
 def element_type(dtype: str) -> ir.Type:
