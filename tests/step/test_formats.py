@@ -9,6 +9,7 @@ from learner_support import ON_COORDINATES
 import olu
 from olu.compile.step import Dtypes
 from olu.experiments.language import Size, train
+from olu.learners.ftrl import RatioAdam
 from olu.learners.kinds import Exact, Ratio, Scale
 from olu.step.formats import FORMATS, Format, choose
 from olu.step.noise import Noise
@@ -33,7 +34,8 @@ def size(name, learner):
 
 def through(name, step=0, **fields):
     """Encode and decode in NumPy."""
-    stored = format_of(name, olu.Adam(amsgrad=True), fields)
+    form = olu.Adam if "exp_avg" in fields else RatioAdam
+    stored = format_of(name, form(amsgrad=True), fields)
     arrays = [np.array(x, np.float32) for x in np.broadcast_arrays(*fields.values())]
     noise = Noise(np.int32([7]), np.int32([step]), np.arange(len(arrays[0]), dtype=np.int32))
     with np.errstate(all="ignore"):
@@ -150,6 +152,56 @@ def test_compact_cuts_a_huge_ratio_and_keeps_its_sign():
     for step in range(20):
         ratio = through("compact", step, ratio=[1535.25, 1600, -1e30], scale=1)["ratio"]
         assert ratio.tolist() == [1535.25, 1535.25, -1535.25]
+
+
+def moments(mean, square, step=0):
+    return list(through("compact", step, exp_avg=mean, exp_avg_sq=square).values())
+
+
+@pytest.mark.parametrize("size", [1e-17, 1.0, 1e17])
+def test_moments_round_to_a_neighbour_and_are_right_on_average(size):
+    random = np.random.default_rng(2)
+    root = size * 2 ** random.uniform(-2, 2, 256)
+    exact = np.float32([root * np.geomspace(1e-6, 60, 256) * random.choice([-1, 1], 256), root**2])
+    spacing = 2.0**-10 * np.abs([np.abs(exact[0]) + 0.27 * root, exact[1]])
+    errors = (np.array([moments(*exact, step) for step in range(400)]) - exact) / spacing
+    assert np.abs(errors).max() <= 1
+    assert np.abs(errors.mean(0)).max() < 0.02
+    once = moments(*exact)
+    np.testing.assert_array_equal(moments(*once, step=1), once)
+
+
+def test_moments_keep_zeros_and_cut_a_huge_mean():
+    for step in range(20):
+        mean, square = moments([0, 0, 100, -1e30], [0, 3, 1, 1], step)
+        assert (mean.tolist(), square.tolist()) == ([0, 0, 63.71875, -63.71875], [0, 3, 1, 1])
+
+
+@pytest.mark.parametrize("bits", [0x7F800000, 0x7FC00000, 0xFFC00000, 0x7FFFFFFF, 0xFFFFFFFF])
+def test_a_mean_square_that_is_not_finite_stays_so(bits):
+    value = np.full(64, bits, np.uint32).view(np.float32)
+    assert not np.isfinite(moments(value, value)[1]).any()
+
+
+def test_a_stored_word_of_moments_keeps_its_meaning():
+    words = np.uint32([0x3F800000, 0x3F800400, 0xC1800001, 0x40800C00]).view(np.int32)
+    mean, square = format_of("compact", olu.Adam()).codes[0].decode([words])
+    assert (mean.tolist(), square.tolist()) == ([0, 0.25, -(2**-10), 3.5], [1, 1, 16, 4])
+
+
+def test_a_mean_far_under_its_root_still_adds_up():
+    gradients = noisy(600) + 1
+    gradients[50] *= 1e4
+    got, expected = (updates(olu.Adam(), s, gradients)[300:].sum(0) for s in ("compact", "full"))
+    assert error(got, expected) <= LIMITS["compact"]
+
+
+def test_compact_adam_follows_full_state_where_a_square_overflows():
+    gradients = noisy(100)
+    gradients[50] *= 1e21
+    got, expected = (updates(olu.Adam(), s, gradients)[50:] for s in ("compact", "full"))
+    assert 0 < (expected[0] == 0).sum() < 256
+    assert error(got, expected) <= LIMITS["compact"]
 
 
 @both

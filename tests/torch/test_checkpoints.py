@@ -18,6 +18,7 @@ from torch_support import (
 )
 
 import olu
+from olu.step.formats import FORMATS
 from olu.torch.state import checkpoint
 
 SHAPES = ((3, 64), (5, 7), ())  # whole blocks, a broken block, and a single number
@@ -242,7 +243,7 @@ def test_the_format_may_change_in_mid_run():
         optimizer.param_groups[0]["state"] = state
         assert (
             len(run(optimizer, [step]).state_dict()["state"][0])
-            == {"full": 3, "compact": 3, "8bit": 6}[state]
+            == {"full": 3, "compact": 2, "8bit": 6}[state]
         )
     assert_follows(params_of(optimizer), params_of(exact), start, 0.04)
 
@@ -293,7 +294,7 @@ REFUSED = {
     "'m', 'step'.* but needs": _edited(lambda s, g: s.update(m=s.pop("exp_avg"))),
     r"\['v'\]: it is of another": _edited(lambda s, g: [s.pop("step"), s.update(v=s["exp_avg"])]),
     "-3.0, which is no count": _edited(lambda s, g: s.update(step=torch.tensor(-3.0))),
-    "'ratio_and_scale'.* but needs": _edited(lambda s, g: s.pop("epsilon"), state="compact"),
+    "'ratio_multiple'.* but needs": _edited(lambda s, g: s.pop("epsilon"), state="8bit"),
     "'exp_avg' of parameter 1 .* be a tensor": _edited(lambda s, g: s.update(exp_avg=[0.0] * 3)),
     "'step' of parameter 1 .* must be one number": _edited(lambda s, g: s.update(step=None)),
     "only one of 'average'": _edited(lambda state, group: state.pop("average"), ema=0.9),
@@ -344,7 +345,10 @@ def test_a_checkpoint_of_each_version_still_resumes(version):
     optimizer.load_state_dict(fixture["optimizer"])
     assert not optimizer.training
     run(optimizer.train(), range(5, 8)).eval()
-    assert_follows(params_of(optimizer), fixture["later"], fixture["weights"], 1e-4)
+    parts = params_of(optimizer), fixture["later"], fixture["weights"]
+    for at, state in enumerate(STATES):  # both have compact Adam as a ratio and a scale
+        tolerance = FORMATS[state] if state == "compact" else 1e-4
+        assert_follows(*(part[2 * at : 2 * at + 2] for part in parts), tolerance)
 
 
 if __name__ == "__main__":

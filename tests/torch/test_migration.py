@@ -13,6 +13,7 @@ from torch_support import assert_follows, params_of, run, weights, widened
 
 import olu
 from olu.step.formats import FORMATS
+from olu.torch.parameters import real
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
@@ -32,6 +33,16 @@ def opened(folder, case, route):
     return optimizer, saved
 
 
+def assert_within_a_spacing(got, expected):
+    """Of the compact code, which has 10 bits of mantissa for both moments."""
+    assert got.keys() == expected.keys()
+    for at, entry in expected.items():
+        ours, theirs = ({name: real(x) for name, x in e.items()} for e in (got[at], entry))
+        mean, root = theirs.pop("exp_avg"), theirs["exp_avg_sq"].sqrt()
+        assert ((ours.pop("exp_avg") - mean).abs() <= 2**-10 * (mean.abs() + 0.27 * root)).all()
+        torch.testing.assert_close(ours, theirs, rtol=2**-10, atol=0)
+
+
 @pytest.mark.parametrize("case", list(cases()))
 def test_every_format_dtype_and_mode(case, format_1):
     name, dtype, state, _, mode = case.split("-")
@@ -39,12 +50,16 @@ def test_every_format_dtype_and_mode(case, format_1):
     tolerance = 0.01 if "16" in dtype else 1e-4
     if name in ("AMSGrad", "BetaFTRL", "Stride", "OGD") and state != "full":
         tolerance = FORMATS[state]  # these get longer codes now, so later steps round less
+    if is_recoded := name in ("AdamW", "AMSGrad") and state == "compact":
+        tolerance += FORMATS[state]  # and this one rounds to other values, within its own error
     for route in ("state_dict", "pickle", "nested", "flat"):
         optimizer, saved = opened(format_1 / case, case, route)
         assert optimizer.training == (mode == "train")
         assert optimizer.state_dict()["param_groups"][0]["olu"]["version"] == 2
         start = widened(params_of(optimizer.train()))
-        if saved["moments"]:  # AMSGrad's scale is rounded to its new code's 16 bits
+        if is_recoded:
+            assert_within_a_spacing(optimizer.torch_state_dict()["state"], saved["moments"])
+        elif saved["moments"]:  # AMSGrad's scale is rounded to its new code's 16 bits
             close = {"rtol": 1e-4, "atol": 1e-6} if (name, state) == ("AMSGrad", "8bit") else {}
             torch.testing.assert_close(
                 optimizer.torch_state_dict()["state"], saved["moments"], **close
@@ -58,7 +73,7 @@ def test_every_format_dtype_and_mode(case, format_1):
 
 
 def test_torchs_own_loading_works_where_the_keys_are_the_same(format_1):
-    case = "AdamW-float32-compact-plain-train"
+    case = "BetaFTRL-float32-full-plain-train"
     model, optimizer = build(case)
     parts = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
     dcp.load(parts, checkpoint_id=format_1 / case / "nested")

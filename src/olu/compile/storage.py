@@ -75,7 +75,10 @@ def _codes(
         left = after(state | {field: old + change}, zero)[field] - idle[field]
         kept[field] = np.linalg.norm(left) / np.linalg.norm(change)
     kinds = {field: rule.kinds[field] for field in fields}
-    ratios, scales = ([f for f in fields if kinds[f] == kind] for kind in ("ratio", "scale"))
+    for mean, square in zip(*formats.of_kinds(kinds, "mean", "mean square"), strict=False):
+        if kept[mean] ** 2 > kept[square]:  # it would outgrow the root, which its code must hold
+            kinds[mean] = None
+    ratios, scales = formats.of_kinds(kinds, "ratio", "scale")
     # Once losses come again, a ratio fades as its sum does, and a scale as its square does.
     # But a ratio that grows meanwhile has outliers, which no short code holds.
     for ratio, scale in zip(ratios, scales, strict=False):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from olu import ops
 from olu.learners.base import Learner, require, require_betas
-from olu.learners.kinds import Ratio, Scale
+from olu.learners.kinds import Mean, MeanSquare, Ratio, Scale
 from olu.ops import Value
 
 
@@ -129,7 +129,7 @@ class BetaFTRL(DiscountedFTRL):
 
 @dataclass(frozen=True)
 class RatioAdam(DiscountedFTRL):
-    """Adam's weights on the ratio and the scale, which short codes can hold. See `Adam`."""
+    """Adam's weights on the ratio and the scale, which hold at any size. See `Adam`."""
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -167,8 +167,8 @@ class Adam(RatioAdam):
     """
 
     class State(NamedTuple):
-        exp_avg: float = 0.0
-        exp_avg_sq: float = 0.0
+        exp_avg: Mean = 0.0
+        exp_avg_sq: MeanSquare = 0.0
         max_exp_avg_sq: float = 0.0
         step: float = 0.0
 

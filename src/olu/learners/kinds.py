@@ -20,6 +20,12 @@ Ratio = Annotated[float, "ratio"]
 Scale = Annotated[float, "scale"]
 """Never negative, and of any size. Its relative error is what matters."""
 
+Mean = Annotated[float, "mean"]
+"""A moving average of some values, beside the `MeanSquare` of the same values."""
+
+MeanSquare = Annotated[float, "mean square"]
+"""A moving average of their squares."""
+
 Exact = Annotated[float, "exact"]
 """Never compressed. For counts, and for sums that must not forget. `int` means this too."""
 
@@ -50,6 +56,6 @@ def declared(state: Any) -> dict[str, str]:
 def _kind(hint: Any) -> str | None:
     if hint is int:
         return "exact"
-    if hint in (Ratio, Scale, Exact):
+    if hint in (Ratio, Scale, Mean, MeanSquare, Exact):
         return hint.__metadata__[0]
     return _kind(typing.get_args(hint)[0]) if typing.get_origin(hint) is tuple else None

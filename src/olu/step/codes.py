@@ -76,6 +76,40 @@ class BFloat16(Code):
         return [precision.narrow(ops.flush(values[0]), "bfloat16", own)]
 
 
+class Moments(Code):
+    """In one int32: the mean's sign, the mean square's top 18 bits, and 13 for the mean's size.
+
+    Those 13 count the floats from `knee` to `knee + |mean|`, so they are evenly spaced under the
+    knee and logarithmic above it, up to 255 knees. The knee is about a quarter of the root of the
+    mean square, which halving that one's bits gives with no root and no division.
+    """
+
+    errors = 0.0005, 0.00012
+    _MEAN = 0x1FFF
+    _SQUARE = _MAGNITUDE ^ _MEAN
+    _QUARTER = (_ONE >> 1) - (2 << 23)
+
+    def __init__(self, mean: str, square: str) -> None:
+        self.fields = [mean, square]
+        self.words = [Word(f"{mean}_and_{square}", "int32")]
+
+    def decode(self, words: Sequence[Value]) -> Sequence[Value]:
+        (word,) = words
+        knee = (word >> 1 & (_SIGN | self._SQUARE >> 1)) + self._QUARTER  # with the mean's sign
+        mean = _float(knee + ((word & self._MEAN) << 13)) - _float(knee)
+        return mean, _float(word & self._SQUARE)
+
+    def encode(self, values: Sequence[Value], noise: Noise, use: int) -> Sequence[Value]:
+        mean, square = values
+        noise = _even_in_time(noise)
+        # A NaN may have any bits, and a carry must not turn it into a number.
+        top = _bits(ops.where(square < math.inf, square, math.inf))
+        top = top + (noise.bits(use) & self._MEAN) & self._SQUARE
+        knee = (top >> 1) + self._QUARTER
+        count = _bits(ops.abs(mean) + _float(knee)) - knee + noise.below(use, 13) >> 13
+        return [_bits(mean) & _SIGN | top | ops.minimum(count, self._MEAN)]
+
+
 class RatioAndScale(Code):
     """Both in one int32: the ratio's sign, the scale's top 19 bits, and 12 for the ratio's size.
 

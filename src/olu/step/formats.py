@@ -71,10 +71,16 @@ def choose(
     return tuple(chosen)
 
 
+def of_kinds(kinds: Kinds, *wanted: str) -> list[list[str]]:
+    """The fields of each of these kinds."""
+    return [[field for field in kinds if kinds[field] == kind] for kind in wanted]
+
+
 def _candidates(kinds: Kinds, blocks: bool) -> list[codes.Code]:
     """Shortest first. A field of no kind gets no block code: it may divide, and must not be 0."""
-    ratios, scales = ([f for f in kinds if kinds[f] == kind] for kind in ("ratio", "scale"))
+    ratios, scales = of_kinds(kinds, "ratio", "scale")
     special: list[codes.Code] = [*map(codes.RatioAndScale, ratios, scales)]
+    special += map(codes.Moments, *of_kinds(kinds, "mean", "mean square"))
     if blocks:
         special[:0] = [*map(codes.LinearBlock, ratios), *map(codes.LogarithmicBlock, scales)]
     return [*special, *map(codes.BFloat16, kinds), *map(codes.Float24, kinds)]

@@ -18,6 +18,7 @@ from olu.compile.storage import Start, codes_for
 from olu.learners import Learner
 from olu.learners.ftrl import in_ratio_form
 from olu.step import fields, options
+from olu.step.formats import WITH_BLOCKS
 from olu.torch.matrices import Matrices
 
 NOTE = "olu"
@@ -102,7 +103,7 @@ class Group:
 
     @property
     def stored_form(self) -> Learner:
-        return self.learner if self.options.state == "full" else in_ratio_form(self.learner)
+        return in_ratio_form(self.learner) if self.options.state in WITH_BLOCKS else self.learner
 
     def matrices(self, param: torch.Tensor, label: str) -> Matrices | None:
         if not self.rule.is_matrix:

@@ -56,25 +56,29 @@ def _convert_fields(
 
 def _changes_form(state: Collection[str], step: Step) -> bool:
     """Whether Adam's state must go through its moments. A ratio is relative to any peak."""
-    if MOMENTS[0] in step.words:
-        return "epsilon" in state
-    source = formats.found_in(state, _ratio_kinds(), step.working)
+    if "epsilon" not in step.words:
+        coded = formats.found_in(state, _kinds(learners.Adam), step.working).codes
+        is_overridden = any(field in state for code in coded for field in code.fields)
+        return "epsilon" in state or is_overridden or set(coded) != set(step.format.codes)
+    source = formats.found_in(state, _kinds(RatioAdam), step.working)
     is_same = ("peak" in source.fields) == ("peak" in step.fields)
-    return any(name in state for name in MOMENTS) or not is_same
+    return "epsilon" not in state or any(name in state for name in MOMENTS) or not is_same
 
 
 def take_moments(
     param: LocalParameter, state: dict[str, Any], step: Step, learner: learners.Adam
 ) -> learners.Adam.State:
-    """Take Adam's fields out of a state. Moments under torch's keys win over any ratio form."""
+    """Take Adam's fields out of a state. Moments under torch's keys win over any other form."""
     values, count = dict[str, Any](), float(state["step"])
     if "epsilon" in state:
-        stored = _take(param, state, formats.found_in(state, _ratio_kinds(), step.working))
+        stored = _take(param, state, formats.found_in(state, _kinds(RatioAdam), step.working))
         _require(param, state, stored, ("ratio", "scale"))
         # The ratio is relative to the peak if there is one, even if `amsgrad` is now off.
         former = dataclasses.replace(learner, amsgrad="peak" in stored)
         old = DiscountedFTRL.State(**stored, epsilon=float(state.pop("epsilon")), step=count)
         values = dict(zip(MOMENTS[: len(stored)], former.from_ratio_form(old), strict=False))
+    coded = formats.found_in(state, _kinds(learners.Adam), step.working).codes
+    values |= _take(param, state, Format((), step.working, coded))
     values |= _take(param, state, Format([m for m in MOMENTS if m in state], step.working, []))
     _require(param, state, values, MOMENTS[: 2 + learner.amsgrad])
     return learners.Adam.State(**values, step=count)
@@ -83,17 +87,18 @@ def take_moments(
 def _from_moments(
     param: LocalParameter, moments: learners.Adam.State, step: Step, learner: learners.Adam
 ) -> dict[str, Any]:
-    if MOMENTS[0] in step.words:
-        return {name: param.like_param(getattr(moments, name)) for name in step.fields}
-    new = learner.to_ratio_form(moments)
-    dtype = getattr(torch, step.working)
-    values = {name: param.new(dtype).copy_(getattr(new, name)) for name in step.fields}
-    return words.encode(param, values, step.format) | {"epsilon": new.epsilon}
+    new: Any = learner.to_ratio_form(moments) if "epsilon" in step.words else moments
+    as_torch = [name for name in step.format.full if name in MOMENTS]
+    others, dtype = step.format.without(as_torch), getattr(torch, step.working)
+    values = {name: param.new(dtype).copy_(getattr(new, name)) for name in others.fields}
+    state = {name: param.like_param(getattr(new, name)) for name in as_torch}
+    state |= {name: getattr(new, name) for name in step.scalar_fields}
+    return state | words.encode(param, values, others)
 
 
 @functools.cache
-def _ratio_kinds() -> formats.Kinds:
-    rule = trace(RatioAdam(amsgrad=True))
+def _kinds(form: type[RatioAdam]) -> formats.Kinds:
+    rule = trace(form(amsgrad=True))
     return {field: rule.kinds[field] for field in rule.per_coordinate}
 
 
