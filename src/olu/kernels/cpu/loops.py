@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from llvmlite import ir
 from numba.core import cgutils
 
-from olu.kernels.cpu.strips import Cursor, Strip, shape_for
+from olu.kernels.cpu.strips import Cursor, Strip, is_count, shape_for
 from olu.kernels.cpu.vectors import (
     I1,
     I64,
@@ -142,7 +142,10 @@ class JobLoop:
     def _summing(self, lanes: int) -> Iterator[None]:
         """Give each reduction a vector of accumulators, and fold it into the job's total after."""
         b, v = self.builder, Vectors(self.builder, lanes)
-        dtypes = [self.program.instructions[at].dtype for _, _, at in self.program.reductions]
+        dtypes = [
+            "int32" if is_count(self.program, kind, at) else self.program.instructions[at].dtype
+            for _, kind, at in self.program.reductions
+        ]
         self.accumulators = [
             cgutils.alloca_once_value(b, v.constant(NEUTRAL[kind], dtype))
             for (_, kind, _), dtype in zip(self.program.reductions, dtypes, strict=True)

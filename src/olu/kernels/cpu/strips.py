@@ -42,6 +42,13 @@ def shape_for(program: Program) -> Shape:
     return Shape(max(least, lanes), 1, max(least, tail))
 
 
+def is_count(program: Program, kind: str, at: int) -> bool:
+    """Whether a reduction sums a condition, which takes one instruction in integers."""
+    op, dtype, args, _ = program.instructions[at]
+    is_cast = (kind, op, dtype) == ("sum", "cast", "float32") and not program.repeats
+    return is_cast and program.instructions[args[0]].dtype == "bool"
+
+
 @dataclass
 class Cursor:
     """Where a loop has got to. All are LLVM values."""
@@ -140,14 +147,21 @@ class Strip:
         self, total: ir.Value, kind: str, program: Program, values: Mapping[int, ir.Value], at: int
     ) -> ir.Value:
         """The accumulator may be narrower than the strip."""
-        v, narrow = self.v, Vectors(self.builder, total.type.count)
+        b, v, narrow = self.builder, self.v, Vectors(self.builder, total.type.count)
         op, dtype, args, _ = term = program.instructions[at]
-        fused, neutral = kind == "sum" and op == "multiply", v.constant(NEUTRAL[kind], dtype)
-        inside = [v.masked(values[arg], neutral) for arg in (args if fused else [at])]
+        fused, counts = kind == "sum" and op == "multiply", is_count(program, kind, at)
+        neutral = v.constant(NEUTRAL[kind], "bool" if counts else dtype)
+        inside = [v.masked(values[arg], neutral) for arg in (args if fused or counts else [at])]
         for first in range(0, v.lanes, narrow.lanes):
             parts = [v.pick(value, range(first, first + narrow.lanes)) for value in inside]
             if fused:
                 total = narrow.compute(term._replace(op="fma"), [*parts, total], dtype)
+            elif counts:
+                total = b.sub(total, b.sext(parts[0], total.type))
+            elif (kind, op) == ("max", "abs"):  # sizes are in the order of their bits, NaN last
+                bits = dtype.replace("float", "int")
+                old, new = (b.bitcast(x, narrow.type(bits)) for x in (total, parts[0]))
+                total = b.bitcast(narrow.combine(kind, old, new, bits), total.type)
             else:
                 total = narrow.combine(kind, total, parts[0], dtype)
         return total

@@ -115,7 +115,8 @@ class Vectors:
 
     def constant(self, value: Any, dtype: str) -> ir.Constant:
         values = value if isinstance(value, list) else [value] * self.lanes
-        return ir.Constant(self.type(dtype), [element_type(dtype)(v) for v in values])
+        number = float if dtype in _FLOATS else int
+        return ir.Constant(self.type(dtype), [element_type(dtype)(number(v)) for v in values])
 
     def splat(self, value: ir.Value) -> ir.Value:
         empty = ir.Constant(ir.VectorType(value.type, self.lanes), ir.Undefined)
