@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -135,32 +134,38 @@ def test_a_sweep_equals_its_plays_bit_for_bit(shape):
         assert np.array_equal(updates, olu.play(learner, losses, rate))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
-    ("learner", "forgets"),
-    [
-        (olu.BetaFTRL(0.8, eps=0.1), True),  # its first round differs from the others
-        (olu.BetaFTRL(0.97, eps=0.1), True),  # in float64, too slowly for the first guess
-        (olu.Signum(0.5), True),
-        (olu.BetaFTRL(1.0), False),
-        (olu.Adam(), False),  # it counts its rounds
-    ],
-    ids=repr,
+    "learner", [olu.BetaFTRL(0.8, eps=0.1), olu.Signum(0.5), olu.Adam()], ids=repr
 )
-@pytest.mark.parametrize(("width", "dtype"), [(1, "float32"), (3, "float64")])
-def test_stretches_of_time_side_by_side_change_no_bit(learner, forgets, width, dtype):
-    """Sixteen columns are too many for stretches, and are played in order."""
-    losses = np.random.default_rng(3).normal(size=(70_001, 16)).astype(dtype)
-    losses[5_000:5_200] = 0
-    module, outcomes = olu.analysis.play, []
+def test_a_few_columns_play_as_many_do_bit_for_bit(learner, dtype):
+    losses = np.random.default_rng(3).normal(size=(20_001, 40)).astype(dtype)
+    losses[5_000:5_100] = 0
+    wide = olu.play(learner, losses, 0.3)
+    for width in (1, 3, 5):
+        assert olu.play(learner, losses[:, :width], 0.3).tobytes() == wide[:, :width].tobytes()
 
-    def spy(*arguments, real=module._play_stretches):
-        outcomes.append(real(*arguments))
-        return outcomes[-1]
 
-    with mock.patch.object(module, "_play_stretches", spy):
-        narrow, wide = (olu.play(learner, x, 0.3) for x in (losses[:, :width], losses))
-    assert narrow.tobytes() == wide[:, :width].tobytes()
-    assert outcomes == [forgets]
+@pytest.mark.parametrize("width", [1, 40])
+@pytest.mark.parametrize("factor", [0.0, 1e-25, 1e25])
+@pytest.mark.parametrize("learner", [olu.BetaFTRL(clip=2.0), olu.AdaGrad()], ids=repr)
+def test_squares_that_leave_a_float32_late_in_a_game_change_nothing(learner, factor, width):
+    losses = np.random.default_rng(4).normal(size=(18_000, width)).astype(np.float32)
+    losses[:17_000, 0] *= type(learner) is not olu.AdaGrad  # which would not forget them
+    losses[17_000:, 0] *= factor
+    state, expected = learner.initial(), []
+    for loss in losses[16_000:, 0].tolist():
+        expected.append(learner.play(state := learner.observe(state, loss)))
+    for got in (olu.play(learner, losses), olu.sweep([learner] * 2, losses)[1]):
+        np.testing.assert_allclose(got[-1200:, 0], expected[-1200:], atol=1e-4)
+
+
+def test_a_kept_player_takes_up_other_settings_and_lengths():
+    losses = np.random.default_rng(5).normal(size=300)
+    for beta, lr, count in [(0.5, 1.0, 10), (0.5, 1.0, 300), (0.7, 1.0, 20), (0.7, 2.0, 300)]:
+        sums = [beta ** np.arange(t, -1, -1) * losses[: t + 1] for t in range(count)]
+        expected = [-lr * terms.sum() / np.linalg.norm(terms) for terms in sums]
+        np.testing.assert_allclose(olu.play(olu.BetaFTRL(beta), losses[:count], lr)[1:], expected)
 
 
 @pytest.mark.parametrize(

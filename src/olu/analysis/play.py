@@ -1,10 +1,11 @@
 """Play learners on a sequence of losses, in the same traced kernels as the optimizers."""
 
+import dataclasses
 import functools
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,24 @@ import numpy as np
 from olu.analysis.inputs import as_numbers, as_rounds, require_finite
 from olu.compile.game import FAULTS, UPDATE, rounds
 from olu.compile.names import GRADIENT, LR, WEIGHT, Name
-from olu.compile.rules.rule import Rule
 from olu.compile.rules.stacks import Stacks, play_round
-from olu.compile.rules.tracing import Variants, initial_state, variants
+from olu.compile.rules.tracing import Variants, initial_state, is_built_in, variants
 from olu.kernels.program import END, ROUND, STREAM, Program, split_jobs
 from olu.learners import Learner
-from olu.learners.ftrl import in_ratio_form
+from olu.learners.ftrl import (
+    AdaGrad,
+    BetaFTRL,
+    RatioAdam,
+    ScaleFreeFTRL,
+    WhileInRange,
+    in_ratio_form,
+)
 from olu.step import fields
 
 _CHUNK = 16_384  # rounds a launch, which bounds the table of per-round scalars
 _WIDEST_KEPT = 4096
-_LANES = 64  # four of the widest registers
-_PART = 528  # rounds of each stretch that stay in the cache. At a power of two they would collide.
-_GUESSES = 2
+_FEW = 4  # columns that are played one by one, since a masked store costs several whole rounds
+_DTYPES = {4: "float32", 8: "float64"}  # `dtype.name` is slow
 
 
 def play(learner: Learner, losses: Any, lr: float = 1.0) -> np.ndarray:
@@ -54,96 +60,78 @@ def sweep(learners: Sequence[Learner], losses: Any, lr: Any = 1.0) -> np.ndarray
     [[0.0, -0.5, -0.75], [0.0, -1.0, -2.0]]
     """
     learners = list(map(in_ratio_form, learners))
-    traced = list(map(variants, learners))
-    rules = list(map(Variants.get, traced, learners))
-    given = as_numbers(lr, "lr")
-    rates = given.tolist() if given.ndim else [float(given)] * len(learners)
-    if given.shape not in ((), (len(learners),)) or min(rates, default=0) < 0:
-        raise ValueError(f"lr must be at least 0, and one number or one a learner, not {lr!r:.60}")
+    games = list(map(_game, learners, _rates(lr, len(learners))))
     losses = as_rounds(losses, keep_float32=True, finite=False)
     count, width = len(losses), math.prod(losses.shape[1:])
     flat = losses.reshape(count, width)
 
-    if len(set(rules)) == 1 and rules[0].is_local and len(learners) > width and width < 8:
-        require_finite(losses, "losses")
-        (program,) = rounds(rules[0], losses.dtype.name, True)
-        updates = _side_by_side(program, list(map(_numbers, learners, traced, rates)), flat)
-    else:
-        updates = _aligned((len(learners), count + 1, width), losses.dtype)
-        for learner, rule, own, rate, out in zip(
-            learners, rules, traced, rates, updates, strict=True
-        ):
-            if not rule.is_local:
-                out[:] = _on_arrays(learner, own, losses, rate).reshape(out.shape)
-            elif not _play_columns(rule, _numbers(learner, own, rate), flat, out):
+    updates = _side_by_side(games, losses, flat) if len(games) > width < 8 else None
+    if updates is None:
+        updates = _aligned((len(games), count + 1, width), losses.dtype)
+        for game, out in zip(games, updates, strict=True):
+            if not game.rule.is_local:
+                out[:] = _on_arrays(game.learner, game.traced, losses, game.lr).reshape(out.shape)
+            elif not _play_columns(game.quickest, flat, out):
                 require_finite(losses, "losses")
+                _play_columns(game, flat, out)
     return updates.reshape(len(learners), count + 1, *losses.shape[1:])
 
 
-def _play_columns(
-    rule: Rule, numbers: Mapping[Name, float], losses: np.ndarray, updates: np.ndarray
-) -> bool:
-    """Fill `updates`. False if a loss is not finite."""
-    (length, width), programs = losses.shape, rounds(rule, losses.dtype.name, False)
-    player, updates[0], done = _player(programs, width), numbers[UPDATE], 0
-    player.start(numbers)
-    stretches = _LANES // max(width, 1)
-    if stretches >= 8 and length >= stretches * _PART:
-        done = 1 + (length - 1) % stretches  # what is left divides evenly
-        if not player.run(losses[:done], updates[1:]):
-            return False
-        wide = _player(programs, stretches * width)
-        wide.start(numbers)
-        if _play_stretches(player, wide, stretches, losses[done:], updates[done + 1 :]):
-            return True
-    return player.run(losses[done:], updates[done + 1 :])
+def _rates(lr: Any, count: int) -> list[float]:
+    if type(lr) is float and 0 <= lr < math.inf:  # NumPy would take a fifth of a short game
+        return [lr] * count
+    given = as_numbers(lr, "lr")
+    if given.shape not in ((), (count,)) or (given < 0).any():
+        raise ValueError(f"lr must be at least 0, and one number or one a learner, not {lr!r:.60}")
+    return np.broadcast_to(given, count).tolist()
 
 
-def _play_stretches(
-    player: "_Player", wide: "_Player", count: int, losses: np.ndarray, updates: np.ndarray
-) -> bool:
-    """Go on from `player` with stretches of time side by side, as no round then waits for the last.
+class _Game:
+    """A learner at a rate, traced."""
 
-    Each stretch starts from a guess at where the one before ends. A rule that forgets reaches that
-    state to the last bit from any other. True if every guess was right, and so every update is.
-    """
-    width = losses.shape[1]
-    for name, array in wide.shared.items():
-        array[:] = player.shared[name]
-    # What all columns share must be the same in all stretches, which a count of rounds is not.
-    shared = _bits(wide.shared.values())
-    wide.run(*np.zeros((2, 1, count * width), losses.dtype))
-    if _bits(wide.shared.values()) != shared:
-        return False
+    def __init__(self, learner: Learner, lr: float) -> None:
+        self.learner, self.lr, self.traced = learner, lr, variants(learner)
+        self.rule, self.may_fail = self.traced.get(learner), type(learner) is WhileInRange
 
-    losses, updates = (x.reshape(count, -1, width) for x in (losses, updates))
-    lanes, played = _aligned((2, _PART, count, width), losses.dtype)
-    length, near = losses.shape[1], np.empty((count, _PART, width), losses.dtype)
+    @functools.cached_property
+    def numbers(self) -> Mapping[Name, float]:
+        """What each of a program's arrays starts as."""
+        start = fields.flatten(initial_state(self.learner))
+        numbers = {Name("state", name): value for name, value in start.items()}
+        numbers |= _settings(self.learner) | {LR: self.lr, WEIGHT: 0.0}
+        first = self.lr * float(self.rule.first_play([numbers])[0]) + 0.0
+        return numbers | {UPDATE: first if math.isfinite(first) else 0.0}  # as 0 / 0 in the paper
 
-    def run(start: int) -> bool:
-        for first in range(start, length, _PART):
-            size = min(_PART, length - first)
-            near[:, :size] = losses[:, first : first + size]  # thrice as quick as one transposition
-            lanes[:size] = near[:, :size].swapaxes(0, 1)
-            if not wide.run(lanes[:size], played):
-                return False
-            updates[:, first : first + size] = played[:size].swapaxes(0, 1)
-        return True
-
-    run(length - max(_PART, length // 8))
-    for _ in range(_GUESSES):
-        guesses = _bits(array[:-width] for array in wide.columns.values())
-        for name, array in wide.columns.items():
-            array[:] = np.concatenate([player.columns[name], array[:-width]])
-        if not run(0):
-            return False
-        if _bits(array[:-width] for array in wide.columns.values()) == guesses:
-            return True
-    return False
+    @functools.cached_property
+    def quickest(self) -> "_Game":
+        """If it can, the game on moments, where no round waits for the root of the one before."""
+        learner: Any = self.learner
+        is_plain = type(learner) in (AdaGrad, BetaFTRL, RatioAdam, ScaleFreeFTRL)
+        if is_plain and not learner.weights(1.0).amsgrad:
+            return _Game(WhileInRange(learner), self.lr)
+        return self
 
 
-def _bits(arrays: Iterable[np.ndarray]) -> list[bytes]:
-    return [array.tobytes() for array in arrays]
+def _game(learner: Learner, lr: float) -> _Game:
+    kind, floats = fields.describe(learner)
+    if not is_built_in(learner):
+        return _Game(learner, lr)
+    if not (kept := _kept_games(kind, lr, *floats.values())):
+        kept.append(_Game(learner, lr))
+    return kept[0]
+
+
+@functools.lru_cache(64)
+def _kept_games(*key: Any) -> list[_Game]:
+    """Making one takes longer than a short game."""
+    return []
+
+
+def _play_columns(game: _Game, losses: np.ndarray, updates: np.ndarray) -> bool:
+    """Fill `updates`. False if a loss is not finite, or the game has left its range."""
+    programs = rounds(game.rule, _DTYPES[losses.itemsize], False, game.may_fail)
+    player, updates[0] = _player(programs, losses.shape[1]), game.numbers[UPDATE]
+    return player.run(game.numbers, losses, updates[1:])
 
 
 class _Player:
@@ -153,26 +141,34 @@ class _Player:
         # Threads share out the columns, in long runs: neighbours fight over the lines between them.
         runs = max(1, -(-width // (64 * (os.cpu_count() or 1))))
         self._jobs = split_jobs(0, 0, width, min(1024, 64 * runs))
+        if width <= _FEW:
+            body, self._jobs = dataclasses.replace(body, narrow=True), split_jobs(0, 0, width, 1)
         self._once, self._faults = split_jobs(0, 0, 1, 1), np.zeros(len(self._jobs))
         self._streams = {GRADIENT: np.zeros(1, np.int64), UPDATE: np.zeros(1, np.int64)}
         scalars = {name: np.empty(_CHUNK, dtype) for name, dtype in body.scalars.items()}
-        self.columns, self.shared = _room(body, width), _room(head, 1)
-        self._head = _bind(head, self.shared | scalars, {}, stride=1)
-        tables = scalars | self._streams | {FAULTS: self._faults}
-        self._body = _bind(body, self.columns, tables, width)
+        columns, shared = _room(body, width), _room(head, 1)
+        self._arrays = [*columns.items(), *shared.items()]
+        self._head = _bind(head, shared | scalars, {}, stride=1)
+        self._body = _bind(body, columns, scalars | self._streams | {FAULTS: self._faults}, width)
+        # A head without a state writes the same for every round, which may be there already.
+        self._is_steady = all(array.streamed for array in head.writes)
+        self._numbers: Any = None
+        self._ready = 0
 
-    def start(self, numbers: Mapping[Name, float]) -> None:
-        for name, array in (*self.columns.items(), *self.shared.items()):
+    def run(self, numbers: Mapping[Name, float], losses: np.ndarray, updates: np.ndarray) -> bool:
+        """From the start, write the update after each loss. False at a fault."""
+        for name, array in self._arrays:
             array.fill(numbers[name])
-
-    def run(self, losses: np.ndarray, updates: np.ndarray) -> bool:
-        """Write the update after each loss. False if a loss is not finite."""
+        if numbers is not self._numbers:
+            self._ready, self._numbers = 0, numbers
         for first in range(0, len(losses), _CHUNK):
             chunk = losses[first : first + _CHUNK]
             self._streams[GRADIENT][0] = chunk.ctypes.data
             self._streams[UPDATE][0] = updates[first:].ctypes.data
             self._once[:, END] = self._jobs[:, END] = len(chunk)
-            self._head(self._once, 1)
+            if len(chunk) > self._ready:
+                self._head(self._once, 1)
+                self._ready = len(chunk) * self._is_steady
             self._body(self._jobs, chunk.size)
             if np.count_nonzero(self._faults):
                 return False
@@ -192,11 +188,14 @@ def _kept_player(body: Program, head: Program, width: int, thread: int) -> _Play
     return _Player(body, head, width)
 
 
-def _side_by_side(
-    program: Program, each: Sequence[Mapping[Name, float]], losses: np.ndarray
-) -> np.ndarray:
-    """The updates, with the learners in a vector's lanes, and one job for each column."""
-    (length, width), count = losses.shape, len(each)
+def _side_by_side(games: Sequence[_Game], given: np.ndarray, losses: np.ndarray) -> Any:
+    """The updates, with the learners in a vector's lanes and a job for each column, or None."""
+    games = [game.quickest for game in games]
+    if len({game.rule for game in games}) > 1 or not games[0].rule.is_local:
+        return None
+    require_finite(given, "losses")
+    (program,) = rounds(games[0].rule, losses.dtype.name, True)
+    (length, width), count, each = losses.shape, len(games), [game.numbers for game in games]
     updates = np.empty((width, length + 1, count), losses.dtype)
     updates[:, 0] = [numbers[UPDATE] for numbers in each]
     arrays = _room(program, (width, count))
@@ -210,7 +209,8 @@ def _side_by_side(
     arrays[UPDATE] = updates
     by_column = np.ascontiguousarray(losses.T)
     _bind(program, arrays, {GRADIENT: by_column}, stride=count)(jobs, updates.size)
-    return updates.transpose(2, 1, 0)
+    has_failed = games[0].may_fail and not np.isfinite(np.einsum("i->", updates.reshape(-1)))
+    return None if has_failed else updates.transpose(2, 1, 0)
 
 
 def _on_arrays(learner: Learner, traced: Variants, losses: np.ndarray, lr: float) -> np.ndarray:
@@ -241,23 +241,6 @@ def _on_arrays(learner: Learner, traced: Variants, losses: np.ndarray, lr: float
 
 def _settings(learner: Learner) -> dict[Name, float]:
     return {Name("setting", name): value for name, value in fields.describe(learner)[1].items()}
-
-
-def _numbers(learner: Learner, traced: Variants, lr: float) -> Mapping[Name, float]:
-    """What each of a program's arrays starts as."""
-    settings = _settings(learner) | {LR: lr, WEIGHT: 0.0}
-    if not (kept := _kept_numbers(traced, *settings.values())):
-        start = fields.flatten(initial_state(learner))
-        numbers = {Name("state", name): value for name, value in start.items()} | settings
-        first = lr * float(traced.get(learner).first_play([numbers])[0]) + 0.0
-        kept |= numbers | {UPDATE: first if math.isfinite(first) else 0.0}  # as 0 / 0 in the paper
-    return kept
-
-
-@functools.lru_cache(64)
-def _kept_numbers(traced: Variants, *settings: float) -> dict[Name, float]:
-    """They take as long as a short game. A user's learner is traced anew, so finds none here."""
-    return {}
 
 
 def _room(program: Program, shape: Any) -> dict[Name, np.ndarray]:

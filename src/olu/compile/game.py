@@ -14,10 +14,13 @@ UPDATE, FAULTS = Name("output", "update"), Name("partial", "faults")
 
 
 @functools.lru_cache(256)
-def rounds(rule: Rule, dtype: str, side_by_side: bool) -> tuple[Program, ...]:
+def rounds(
+    rule: Rule, dtype: str, side_by_side: bool, checks_update: bool = False
+) -> tuple[Program, ...]:
     """With the columns in a vector's lanes, a body and its head.
 
-    `side_by_side`, the lanes are learners of one kind, and the one program does it all.
+    `side_by_side`, the lanes are learners of one kind, and the one program does it all. `FAULTS`
+    is not 0 if a loss is not finite, or with `checks_update` an update.
     """
     varying = {name: Array(Name("state", name), dtype) for name in rule.per_coordinate}
     shared = {k: Array(Name("state", k), "float64") for k in (*rule.per_tensor, *rule.counters)}
@@ -45,7 +48,8 @@ def rounds(rule: Rule, dtype: str, side_by_side: bool) -> tuple[Program, ...]:
     if side_by_side:
         return (assemble(results | scalars, repeats=True),)
     lowered, hoisted = hoist(results.values())
-    faults = {FAULTS: Reduction("sum", loss - loss)}  # NaN for NaN and for inf
+    checked = lowered[len(varying)] if checks_update else loss
+    faults = {FAULTS: Reduction("sum", checked - checked)}  # NaN for NaN and for inf
     return (
         assemble(dict(zip(results, lowered, strict=True)), faults, repeats=True),
         assemble(scalars | hoisted, repeats=True, narrow=True),

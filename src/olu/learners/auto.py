@@ -153,8 +153,10 @@ def _towards(start: Value, end: Value, share: Value) -> Value:
 
 
 def _dot(weights: Sequence[Value], values: Sequence[Value]) -> Value:
-    pairs = reversed(list(zip(weights, values, strict=True)))
-    return functools.reduce(lambda total, pair: ops.fma(*pair, total), pairs, 0.0)
+    total: Value = 0.0
+    for weight, value in reversed(list(zip(weights, values, strict=True))):
+        total = ops.fma(weight, value, total)
+    return total
 
 
 def _where(condition: Value, a: Value, b: Value) -> Value:

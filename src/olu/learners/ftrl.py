@@ -1,5 +1,6 @@
 """Follow the regularised leader, on discounted losses. Adam and its kin are this one rule."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -80,7 +81,28 @@ class DiscountedFTRL(Learner):
         """For the monitor, and for the closed form of a lazy row's missed steps."""
         w, (ratio, scale) = self.weights(state.step), self.ratio_and_scale(state)
         clipped = False if w.clip is None else ops.abs(self.play(state)) >= w.clip
-        return Terms(ratio, scale, w.eps, ops.abs(ratio) * ops.divide(w.new2, w.new1), clipped)
+        return Terms(ratio, scale, w.eps, ops.abs(ratio * ops.divide(w.new2, w.new1)), clipped)
+
+
+class OnMoments(DiscountedFTRL):
+    """The same rule on `m` and `v = s^2`: half the arithmetic, and half the range."""
+
+    class State(NamedTuple):
+        exp_avg: Mean = 0.0
+        exp_avg_sq: MeanSquare = 0.0
+        max_exp_avg_sq: float = 0.0
+        step: float = 0.0
+
+    def observe(self, state: Any, loss: Value) -> Any:
+        w = self.weights(state.step + 1)
+        m = ops.fma(w.beta1, state.exp_avg, w.new1 * loss)
+        v = ops.fma(w.new2**2 * loss, loss, w.beta2**2 * state.exp_avg_sq)
+        return self.State(m, v, ops.maximum(state.max_exp_avg_sq, v), state.step + 1)
+
+    def ratio_and_scale(self, state: Any) -> tuple[Value, Value]:
+        w = self.weights(state.step)
+        scale = ops.sqrt(state.max_exp_avg_sq if w.amsgrad else state.exp_avg_sq)
+        return ops.divide(state.exp_avg, scale + w.eps), scale
 
 
 @dataclass(frozen=True)
@@ -154,7 +176,7 @@ class RatioAdam(DiscountedFTRL):
 
 
 @dataclass(frozen=True)
-class Adam(RatioAdam):
+class Adam(OnMoments, RatioAdam):
     """Adam as in PyTorch: `Delta_t = -m_t / (1 - b1^t) / (sqrt(v_t / (1 - b2^t)) + eps)`.
 
     `m` and `v` are the moving averages of the losses and of their squares. With `amsgrad`, the
@@ -166,29 +188,13 @@ class Adam(RatioAdam):
     [0.0, -0.1, -0.1]
     """
 
-    class State(NamedTuple):
-        exp_avg: Mean = 0.0
-        exp_avg_sq: MeanSquare = 0.0
-        max_exp_avg_sq: float = 0.0
-        step: float = 0.0
-
-    def observe(self, state: Any, loss: Value) -> Any:
-        w = self.weights(state.step + 1)
-        m = ops.fma(w.beta1, state.exp_avg, w.new1 * loss)
-        v = ops.fma(w.new2**2 * loss, loss, w.beta2**2 * state.exp_avg_sq)
-        return self.State(m, v, ops.maximum(state.max_exp_avg_sq, v), state.step + 1)
-
-    def ratio_and_scale(self, state: Any) -> tuple[Value, Value]:
-        scale = ops.sqrt(state.max_exp_avg_sq if self.amsgrad else state.exp_avg_sq)
-        return ops.divide(state.exp_avg, scale + self.weights(state.step).eps), scale
-
-    def to_ratio_form(self, state: State) -> DiscountedFTRL.State:
+    def to_ratio_form(self, state: OnMoments.State) -> DiscountedFTRL.State:
         """The same state, as `in_ratio_form(self)` keeps it."""
         scale, peak = ops.sqrt(state.exp_avg_sq), ops.sqrt(state.max_exp_avg_sq)
         ratio, eps = self.ratio_and_scale(state)[0], self.weights(state.step).eps
         return DiscountedFTRL.State(ratio, scale, peak, eps, state.step)
 
-    def from_ratio_form(self, state: DiscountedFTRL.State) -> State:
+    def from_ratio_form(self, state: DiscountedFTRL.State) -> OnMoments.State:
         """The inverse of `to_ratio_form`."""
         m = state.ratio * self.denominator(state)
         return self.State(m, state.scale**2, state.peak**2, state.step)
@@ -217,3 +223,17 @@ class AdaGrad(DiscountedFTRL):
 
     def weights(self, step: Value) -> Weights:
         return Weights(0.0, 1.0, eps=self.eps)
+
+
+@dataclass(frozen=True)
+class WhileInRange(OnMoments):
+    """`rule` on moments. It plays NaN in a round where `v` nears the ends of a float32."""
+
+    rule: DiscountedFTRL
+
+    def weights(self, step: Value) -> Weights:
+        return self.rule.weights(step)
+
+    def play(self, state: Any) -> Value:
+        v, least = state.exp_avg_sq, ops.where(state.exp_avg == 0, 0.0, 1e-28)
+        return ops.where(v < least, math.nan, super().play(state) + (v - v))  # inf - inf is NaN

@@ -48,11 +48,14 @@ class Variants:
 _built_in: dict[Hashable, Variants] = {}
 
 
+def is_built_in(learner: Learner) -> bool:
+    """Such a learner reads nothing but its fields, so what is derived from them may be kept."""
+    return type(learner).__module__.startswith("olu.learners.")
+
+
 def variants(learner: Learner) -> Variants:
-    """A built-in learner reads nothing but its fields, so it keeps its own. Others start anew."""
     kind = fields.describe(learner)[0]
-    is_built_in = type(learner).__module__.startswith("olu.learners.")
-    return _built_in.setdefault(kind, Variants()) if is_built_in else Variants()
+    return _built_in.setdefault(kind, Variants()) if is_built_in(learner) else Variants()
 
 
 def trace(learner: Learner, shape: Shape = ANY_SHAPE) -> Rule:
