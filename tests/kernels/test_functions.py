@@ -96,6 +96,30 @@ def test_reductions_blocks_and_positions(device, size):
     assert got["max"].max() == (x - 9).max()
 
 
+@pytest.mark.parametrize("size", [7, 100, 4200])
+def test_counts_and_the_largest_size(device, size):
+    x, y = np.random.default_rng(size).normal(size=(2, size)).astype(np.float32)
+    y[size // 2] = -np.nan
+    a, b = (Array(name, "float32").read() for name in "xy")
+    wanted = {"count": ("sum", a <= 0), "size": ("max", abs(a - 1)), "lost": ("max", abs(b))}
+    got = run(device, {}, {"x": x, "y": y}, {k: Reduction(*v) for k, v in wanted.items()})
+    assert (got["count"].sum(), got["size"].max()) == ((x <= 0).sum(), np.abs(x - 1).max())
+    assert np.isnan(got["lost"].max())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_exponentials_to_the_ends_of_their_range(device, dtype):
+    limits = np.finfo(dtype)
+    x = np.linspace(1.02 * np.log(limits.tiny), 1.02 * np.log(limits.max), 2000).astype(dtype)
+    names = "exp", "expm1"
+    results = {Array(name, dtype): getattr(ops, name)(Array("x", dtype).read()) for name in names}
+    with np.errstate(all="ignore"):
+        got = run(device, results, {"x": x})
+        for name in names:  # within a factor 2 of the subnormals, it may flush too
+            expected = getattr(np, name)(x.astype(np.longdouble)).astype(dtype)
+            np.testing.assert_allclose(got[name], expected, 4 * limits.eps, 2 * limits.tiny)
+
+
 def test_flush_and_the_callers_own_subnormals(device):
     x = np.array([1e-40, -1e-40, 1e-37, 1e-20], np.float32)
     value = Array("x", "float32").read()

@@ -303,8 +303,11 @@ def test_only_a_large_table_is_lazy():
 @pytest.mark.parametrize("row", [-1, ROWS])
 def test_an_index_past_a_small_table_is_refused(row):
     model, optimizer = make(olu.torch.AdamW, lazy=False)
-    values, shape = torch.ones(1, 5), (ROWS, 5)
-    model.weight.grad = torch.sparse_coo_tensor([[row]], values, shape, check_invariants=False)
+    values, shape = torch.ones(2, 5), (ROWS, 5)
+    model.weight.grad = torch.sparse_coo_tensor([[3, row]], values, shape, check_invariants=False)
     with pytest.raises(IndexError, match="out of range"):
         optimizer.step()
     assert torch.equal(model.weight, table(False).weight)
+    optimizer.zero_grad()
+    fresh = train(*make(olu.torch.AdamW, lazy=False), batches := heavy_tailed(3))
+    assert torch.equal(train(model, optimizer, batches).weight, fresh.weight)

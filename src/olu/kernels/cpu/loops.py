@@ -82,7 +82,7 @@ class JobLoop:
             # Read once: the compiler cannot know that the stores leave scalars alone.
             self.scalars = self._scalars(self.program, self.job[ROUND])
             with b.if_then(self._wanted()):
-                if self.program.repeats and self.program.until is None:
+                if self.program.repeats and self.program.until is None and not self.program.narrow:
                     with counting(b, self.job[ROUND], self.job[END], _TILE) as begin:
                         self._strips(begin, self._at_most(begin, _TILE))
                 else:

@@ -68,7 +68,7 @@ class SparseBatch(Batch):
         by_row = self._is_lazy and gradient.sparse_dim() == 1  # type: ignore[union-attr]
         if by_row and self._prepare_history(state[param], is_aliased):
             self._rows = rows
-        self._use(self._jobs(rows, width))
+        self._use(self._jobs(rows, width), None if self._rows is None else len(rows) * width)
         sums = sums.to(getattr(torch, self.step.dtypes.gradient))
         self.point_at([sums], [storage_of(sums)], [address_of(sums)], None)
         return True
@@ -95,10 +95,10 @@ class SparseBatch(Batch):
             return on_device.all_jobs(rows, width, total, size)
         return on_device.row_jobs(rows, on_device.is_first(rows), width, size)
 
-    def _use(self, jobs: Any) -> None:
+    def _use(self, jobs: Any, work: int | None = None) -> None:
         tables = self.tables
-        tables.passes[MATRIX].set(jobs)
-        tables.folds[MATRIX].set(fold_jobs(len(jobs)))
+        tables.passes[MATRIX].set(jobs, work)
+        tables.folds[MATRIX].set(fold_jobs(len(jobs)), len(jobs))
         if len(jobs) > tables.room[MATRIX]:
             tables.room[MATRIX] = 2 * len(jobs)
             self._bound.clear()

@@ -47,8 +47,10 @@ def claim_behind(ids: np.ndarray, reached: np.ndarray, now: int) -> tuple[np.nda
     Ids out of range are passed over.
     """
     rows, rounds, found = np.empty_like(ids), np.empty_like(ids), 0
+    for at, row in enumerate(ids):  # into the cache: below, a load waits for the one before
+        rounds[at] = reached[row] if 0 <= row < len(reached) else 0
     for row in ids:
-        if 0 <= row < len(reached):  # no branch on the data: its loads would not overlap
+        if 0 <= row < len(reached):
             rows[found], rounds[found] = row, reached[row]
             found += reached[row] < now
             reached[row] = now

@@ -53,6 +53,7 @@ class Gradients:
         self._each = [_compat.guard(_NOTHING)] * len(params)
         self._all = _compat.guard(*[_NOTHING] * len(params))
         self._last: Any = None
+        self._rows: dict[int, Any] = {}
         self._sharded = distributed.is_sharded(params[0].param)
 
     def hold(self, found: list) -> tuple[list, list, list[int], list[int] | None] | None:
@@ -87,6 +88,8 @@ class Gradients:
 
     def _conform(self, at: int, gradient: torch.Tensor) -> torch.Tensor:
         param, fitting = self._params[at], gradient
+        if gradient.is_sparse and (rows := self._dense_rows(at, gradient)):
+            return rows.of(gradient)
         if param.weight is not param.param or not param.fits(gradient, self._dtype):
             fitting = param.conform(gradient, self._dtype, "gradient")
         part = distributed.local(gradient)
@@ -94,6 +97,15 @@ class Gradients:
             same = self._last is not None and self._last.check(part)
             self._each[at] = self._last = self._last if same else _compat.guard(part)
         return fitting
+
+    def _dense_rows(self, at: int, gradient: torch.Tensor) -> Any:
+        from olu.torch.engine.tables.small_tables import DenseRows  # Numba takes a while to import
+
+        if not DenseRows.takes(self._params[at], gradient):
+            return None
+        if at not in self._rows:
+            self._rows[at] = DenseRows(self._params[at])
+        return self._rows[at]
 
 
 def is_sparse(gradient: torch.Tensor | None, param: LocalParameter) -> bool:

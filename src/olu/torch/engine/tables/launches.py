@@ -9,7 +9,7 @@ import torch
 from olu.compile.names import Name
 from olu.compile.schedule.stages import Call, Pass, Sweep, fold
 from olu.kernels.axes import Axes
-from olu.kernels.program import COUNT, END, ROUND, STREAM, Program, split_jobs
+from olu.kernels.program import COUNT, END, JOB_WIDTH, ROUND, START, STREAM, Program, split_jobs
 from olu.torch import distributed
 from olu.torch.engine.tables.devices import Column, Device, Launch, Table
 
@@ -21,12 +21,14 @@ class Jobs:
         self._device = device
         self.set(table)
 
-    def set(self, table: np.ndarray | torch.Tensor) -> None:
+    def set(self, table: np.ndarray | torch.Tensor, work: int | None = None) -> None:
         if isinstance(table, torch.Tensor):  # made on a device, whose launches ignore the work
             self.table, self.work = table, len(table)
         else:
             self.table = self._device.place(table)
-            self.work = int(table[:, COUNT] @ np.maximum(table[:, END], 1))
+            self.work = (
+                int(table[:, COUNT] @ np.maximum(table[:, END], 1)) if work is None else work
+            )
 
 
 Launches = list[tuple[Launch, Jobs]]
@@ -35,8 +37,8 @@ Launches = list[tuple[Launch, Jobs]]
 def fold_jobs(counts: Any) -> np.ndarray:
     """A job for each run of so many partial results, which lie one after another."""
     counts = np.atleast_1d(counts)
-    jobs = split_jobs(0, counts.cumsum() - counts, 1, 1)
-    jobs[:, COUNT] = counts
+    jobs = np.zeros((len(counts), JOB_WIDTH), np.int64)
+    jobs[:, COUNT], jobs[:, START] = counts, counts.cumsum() - counts
     return jobs
 
 
