@@ -216,9 +216,11 @@ def test_floats_derived_in_post_init_are_not_compiled_in():
 
 
 def test_new_shapes_and_floats_compile_nothing():
-    olu.play(olu.BetaFTRL(0.9, clip=2.0), np.ones((3, 2)))
+    for columns in (2, 9):  # a few are played as scalars
+        olu.play(olu.BetaFTRL(0.9, clip=2.0), np.ones((3, columns)))
     compiled = cpu.compile_kernel.cache_info().misses
-    olu.play(olu.BetaFTRL(1, clip=1, eps=1e-3), np.ones((70, 5, 41)), lr=3)
+    for shape in ((70, 5, 41), (9,)):
+        olu.play(olu.BetaFTRL(1, clip=1, eps=1e-3), np.ones(shape), lr=3)
     assert cpu.compile_kernel.cache_info().misses == compiled
 
 

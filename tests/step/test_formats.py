@@ -1,4 +1,6 @@
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -87,6 +89,15 @@ def noisy(steps, count=256):
 )
 def test_bytes_a_parameter(learner, sizes):
     assert tuple(size(name, learner) for name in FORMATS) == sizes
+
+
+def test_the_manual_has_each_learners_bytes():
+    manual = (Path(__file__).parents[2] / "docs" / "learners.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `(\w+)\(.*\| ([\d.]+), ([\d.]+), ([\d.]+) \|$", manual, re.MULTILINE)
+    assert len(rows) >= 17
+    for learner, *cells in rows:
+        sizes = [size(name, getattr(olu, learner)()) for name in FORMATS]
+        assert sizes == pytest.approx(list(map(float, cells)), abs=0.006), learner
 
 
 class Expert(NamedTuple):
