@@ -218,7 +218,7 @@ class LogarithmicBlock(Code):
 
 def _even_in_time(noise: Noise) -> Noise:
     """Noise that is a golden-ratio sequence over the steps, so a steady decay's errors cancel."""
-    return noise._replace(step=0 * noise.step, position=noise.position + noise.step)
+    return noise._replace(step=0 * noise.step, shift=noise.step)
 
 
 def _bits(x: Value) -> Value:

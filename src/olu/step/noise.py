@@ -14,9 +14,10 @@ _GOLDEN = -1640531527  # 2^32 / the golden ratio, as an int32
 class Noise(NamedTuple):
     """The random numbers of one step. Each `use`, a small integer, gets its own."""
 
-    seed: Value  # int32, like the other two
+    seed: Value  # int32, like the others
     step: Value
     position: Value
+    shift: Value = 0  # of every position
 
     def key(self, use: int) -> Value:
         """32 random bits that all coordinates share."""
@@ -32,7 +33,7 @@ class Noise(NamedTuple):
         Neighbours are spread evenly rather than independently, which costs one addition. Take
         the high bits.
         """
-        return self.position * _GOLDEN + self.key(use)
+        return self.position * _GOLDEN + (self.shift * _GOLDEN + self.key(use))
 
     def below(self, use: int, bits: int) -> Value:
         """An integer in [0, 2^bits) for each coordinate."""

@@ -114,14 +114,12 @@ class JobLoop:
 
     def _strips(self, begin: ir.Value, end: ir.Value) -> None:
         b, count = self.builder, self.job[COUNT]
-        lanes, room, tail = shape_for(self.program)
+        lanes, tail = shape_for(self.program)
         whole = b.and_(count, I64(-lanes))
         # One register for each sum, so that its order is the same whatever else the kernel does.
         with self._summing(min(tail, REGISTER_BYTES // 4)), self._lines():
-            with counting(b, I64(0), whole, room * lanes) as offset:
-                vectors = self._least(b.udiv(b.sub(whole, offset), I64(lanes)), I64(room))
-                strip = Strip(self.program, Vectors(b, lanes), self._cursor(offset), room, vectors)
-                self._run(strip, begin, end)
+            with counting(b, I64(0), whole, lanes) as offset:
+                self._run(Strip(self.program, Vectors(b, lanes), self._cursor(offset)), begin, end)
             if lanes == 1:
                 return
             with counting(b, whole, count, tail) as offset:

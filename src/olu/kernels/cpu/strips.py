@@ -1,7 +1,6 @@
-"""A strip: the coordinates of a job that the CPU works on together, as one or more vectors."""
+"""A strip: the coordinates of a job that the CPU works on together, as one wide vector."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,37 +8,29 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from olu.kernels.cpu import passes
-from olu.kernels.cpu.vectors import I64, REGISTER_BYTES, Vectors, counting, is_flushed, pointer_to
+from olu.kernels.cpu.vectors import I64, REGISTER_BYTES, Vectors, is_flushed, pointer_to
 from olu.kernels.program import NEUTRAL, Array, Program
 from olu.ops import BLOCK
 
-_PASS = 192  # coordinates. In longer passes, the requests to memory come in bursts.
-
 
 class Shape(NamedTuple):
-    """A whole strip has up to `vectors` vectors of `lanes`. Masked ones of `tail` finish a job."""
+    """A whole strip has so many `lanes`. Masked ones of `tail` finish a job."""
 
     lanes: int
-    vectors: int
     tail: int
 
 
 def shape_for(program: Program) -> Shape:
     """A rule is one long chain of dependent operations, so several registers must be in flight."""
     if program.narrow:
-        return Shape(1, 1, 1)
+        return Shape(1, 1)
     register = REGISTER_BYTES // (8 if all(a.dtype == "float64" for a in program.arrays) else 4)
     least = BLOCK if program.has_blocks else 1
-    # AVX-512 has the registers to keep four vectors' values at once.
-    if REGISTER_BYTES < 64 and len(passes.split(program)) > 1 and not program.repeats:
-        lanes = max(least, 16)
-        return Shape(lanes, _PASS // lanes, max(least, register))
     # A long rule has enough in flight already, and would only take longer to compile.
     lanes = register * (4 if len(program.instructions) < 300 else 2)
     # A round must wait for the one before, and a second register's worth fits in that wait.
     tail = 2 * register if program.repeats and REGISTER_BYTES < 64 else register
-    return Shape(max(least, lanes), 1, max(least, tail))
+    return Shape(max(least, lanes), max(least, tail))
 
 
 def is_count(program: Program, kind: str, at: int) -> bool:
@@ -62,59 +53,50 @@ class Cursor:
 
 
 class Strip:
-    """`count` vectors, at most `room`. A repeating program has one, which it holds in registers."""
+    """A repeating program holds its arrays in registers between rounds."""
 
-    def __init__(
-        self, program: Program, v: Vectors, cursor: Cursor, room: int = 1, count: ir.Value = None
-    ) -> None:
-        self.v, self.builder, self.cursor = v, v.builder, cursor
-        self._program, self._room, self._count = program, room, count
-        self._vector = I64(0)
+    def __init__(self, program: Program, v: Vectors, cursor: Cursor) -> None:
+        self.v, self.builder, self.cursor, self._program = v, v.builder, cursor, program
         resident = [array for array in program.arrays if program.repeats and not array.streamed]
-        self._held = {array: self._buffer(array.dtype) for array in resident}
+        self._held = {a: cgutils.alloca_once(self.builder, v.type(a.dtype)) for a in resident}
 
     def hold(self) -> None:
-        for array in self._held:
+        for array, cell in self._held.items():
             if array in self._program.reads:
                 self._prefetch(array)
-                self._keep(self._held[array], self._load(array))
+                self.builder.store(self._load(array), cell)
 
     def write_back(self) -> None:
-        for array in self._held:
+        for array, cell in self._held.items():
             if array in self._program.writes:
-                self._store(array, self._kept(self._held[array]))
+                self._store(array, self.builder.load(cell))
 
     def run(self, program: Program, accumulators: Sequence[ir.Value] = ()) -> None:
         """One round. Each reduction has an accumulator."""
-        parts = passes.split(program) if self._room > 1 else passes.whole(program)
-        left = {at: self._buffer(program.instructions[at].dtype) for at in parts[-1].takes}
-        in_memory = [array for array in program.arrays if array not in self._held]
-        for number, part in enumerate(parts):
-            with self._each_vector():
-                for array in in_memory[number :: len(parts)]:  # an even flow of requests
-                    self._prefetch(array)
-                values = {at: self._kept(left[at]) for at in part.takes}
-                self._compute(program, part.computes, values)
-                if part is parts[-1]:
-                    self._finish(program, values, accumulators)
-                else:
-                    for at, buffer in left.items():
-                        self._keep(buffer, values[at])
+        for array in program.arrays:
+            if array not in self._held:
+                self._prefetch(array)
+        values = self._compute(program, range(len(program.instructions)))
+        for array, at in program.stores:
+            if array in self._held:
+                self.builder.store(values[at], self._held[array])
+            else:
+                self._store(array, values[at])
+        for (_, kind, at), total in zip(program.reductions, accumulators, strict=True):
+            so_far = self._accumulated(self.builder.load(total), kind, program, values, at)
+            self.builder.store(so_far, total)
 
     def holds_everywhere(self, condition: int) -> ir.Value:
         """Whether one of the program's conditions is true at every coordinate."""
-        v, values = self.v, dict[int, ir.Value]()
-        self._compute(self._program, self._program.needed_for(condition), values)
+        v, values = self.v, self._compute(self._program, self._program.needed_for(condition))
         return v.first(v.reduce("all", v.masked(values[condition], v.constant(1, "bool")), "bool"))
 
-    def _compute(
-        self, program: Program, wanted: Iterable[int], values: dict[int, ir.Value]
-    ) -> None:
-        v, scalars = self.v, self.cursor.scalars
+    def _compute(self, program: Program, wanted: Iterable[int]) -> dict[int, ir.Value]:
+        v, scalars, values = self.v, self.cursor.scalars, dict[int, ir.Value]()
         for at in wanted:
             op, dtype, args, value = instruction = program.instructions[at]
             if op == "array" and value in self._held:
-                values[at] = self._kept(self._held[value])
+                values[at] = self.builder.load(self._held[value])
             elif op in ("array", "first"):  # memory changes only in `write_back`
                 values[at] = self._load(value)
             elif op == "scalar":
@@ -126,22 +108,11 @@ class Strip:
             elif op == "flush" and is_flushed(program, args[0]):
                 values[at] = values[args[0]]
             elif op == "index":
-                values[at] = v.count_from(self._position(self.cursor.start))
+                values[at] = v.count_from(self.cursor.start)
             else:
                 given = program.instructions[args[-1]].dtype if args else ""
                 values[at] = v.compute(instruction, [values[arg] for arg in args], given)
-
-    def _finish(
-        self, program: Program, values: Mapping[int, ir.Value], accumulators: Sequence[ir.Value]
-    ) -> None:
-        for array, at in program.stores:
-            if array in self._held:
-                self._keep(self._held[array], values[at])
-            else:
-                self._store(array, values[at])
-        for (_, kind, at), total in zip(program.reductions, accumulators, strict=True):
-            so_far = self._accumulated(self.builder.load(total), kind, program, values, at)
-            self.builder.store(so_far, total)
+        return values
 
     def _accumulated(
         self, total: ir.Value, kind: str, program: Program, values: Mapping[int, ir.Value], at: int
@@ -166,29 +137,8 @@ class Strip:
                 total = narrow.combine(kind, total, parts[0], dtype)
         return total
 
-    @contextlib.contextmanager
-    def _each_vector(self) -> Iterator[None]:
-        if self._room == 1:
-            yield
-        else:
-            with counting(self.builder, I64(0), self._count) as self._vector:
-                yield
-
-    def _buffer(self, dtype: str) -> ir.Value:
-        """Room for a value at each coordinate. For one vector, LLVM makes it a register."""
-        return cgutils.alloca_once(self.builder, self.v.type(dtype), self._room)
-
-    def _keep(self, buffer: ir.Value, value: ir.Value) -> None:
-        self.builder.store(value, self.builder.gep(buffer, [self._vector]))
-
-    def _kept(self, buffer: ir.Value) -> ir.Value:
-        return self.builder.load(self.builder.gep(buffer, [self._vector]))
-
-    def _position(self, start: ir.Value) -> ir.Value:
-        return self.builder.add(start, self.builder.mul(self._vector, I64(self.v.lanes)))
-
     def _element(self, array: Array) -> ir.Value:
-        position = self._position(self.cursor.stream if array.streamed else self.cursor.start)
+        position = self.cursor.stream if array.streamed else self.cursor.start
         if array.per > 1:
             position = self.builder.udiv(position, I64(array.per))
         return pointer_to(self.builder, self.cursor.addresses[array], position, array.dtype)

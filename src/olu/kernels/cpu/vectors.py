@@ -5,6 +5,7 @@ it. No fast-math flag is set: a rule gives the same bits in every kernel that it
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -46,6 +47,9 @@ CONVERTS_FLOAT16 = "x86" not in PROCESSOR[0] or {"+f16c", "+avx"} <= set(PROCESS
 
 FLUSHES = PROCESSOR[0].startswith("x86_64")
 """Whether kernels run with the processor flushing subnormal results to zero."""
+
+_HIDES_CONSTANTS = PROCESSOR[0].startswith("x86_64") and REGISTER_BYTES < 64
+_hidden_constants = weakref.WeakKeyDictionary[ir.IRBuilder, dict[str, ir.Value]]()
 
 
 @contextlib.contextmanager
@@ -186,6 +190,10 @@ class Vectors:
         op, dtype = instruction.op, instruction.dtype
         if op == "constant":
             return self.constant(constant_value(dtype, instruction.value), dtype)
+        # LLVM makes something cheaper of a shift, a division or a whole product by a constant.
+        is_whole_product = op == "multiply" and not is_float(dtype)
+        if not (op in ("left_shift", "right_shift", "divide") or is_whole_product):
+            args = list(map(self._hidden, args))
         if op in _ARITHMETIC:
             return getattr(self.builder, _ARITHMETIC[op][not is_float(dtype)])(*args)
         if op in _COMPARISONS:
@@ -227,6 +235,25 @@ class Vectors:
         else:
             method = "trunc"
         return getattr(self.builder, method)(value, self.type(target))
+
+    def _hidden(self, vector: ir.Value) -> ir.Value:
+        """A constant as a value that LLVM cannot see into, and any other vector as it is.
+
+        With AVX2's few registers, LLVM builds a constant anew at each use, in two instructions. A
+        value that it must keep becomes an operand on the stack, which takes none.
+        """
+        if not (_HIDES_CONSTANTS and isinstance(vector, ir.Constant) and self.lanes > 1):
+            return vector
+        b, one = self.builder, vector.constant[0]
+        if not one.constant or one.type == I1:
+            return vector
+        hidden = _hidden_constants.setdefault(b, {})
+        if str(one) not in hidden:
+            with b.goto_entry_block():
+                b.store(one, cell := b.alloca(one.type))
+                b.asm(ir.FunctionType(ir.VoidType(), [cell.type]), "", "r,~{memory}", [cell], True)
+                hidden[str(one)] = b.load(cell)
+        return self.splat(hidden[str(one)])
 
     def _compare(self, symbol: str, dtype: str, a: ir.Value, b: ir.Value) -> ir.Value:
         if is_float(dtype):
