@@ -160,6 +160,14 @@ def test_squares_that_leave_a_float32_late_in_a_game_change_nothing(learner, fac
         np.testing.assert_allclose(got[-1200:, 0], expected[-1200:], atol=1e-4)
 
 
+def test_a_sweep_equals_its_plays_where_only_some_squares_underflow():
+    losses = np.r_[np.random.default_rng(6).normal(size=20), np.zeros(200), 1.0].astype(np.float32)
+    learners = [olu.BetaFTRL(beta) for beta in (0.5, 0.99, 0.6)]
+    for learner, updates in zip(learners, olu.sweep(learners, losses), strict=True):
+        assert np.array_equal(updates, olu.play(learner, losses))
+        np.testing.assert_allclose(updates[20:-1], updates[20], rtol=1e-5)
+
+
 def test_a_kept_player_takes_up_other_settings_and_lengths():
     losses = np.random.default_rng(5).normal(size=300)
     for beta, lr, count in [(0.5, 1.0, 10), (0.5, 1.0, 300), (0.7, 1.0, 20), (0.7, 2.0, 300)]:

@@ -65,8 +65,17 @@ def sweep(learners: Sequence[Learner], losses: Any, lr: Any = 1.0) -> np.ndarray
     count, width = len(losses), math.prod(losses.shape[1:])
     flat = losses.reshape(count, width)
 
-    updates = _side_by_side(games, losses, flat) if len(games) > width < 8 else None
-    if updates is None:
+    if (
+        len(games) > width < 8
+        and len({game.rule for game in games}) == 1
+        and games[0].rule.is_local
+    ):
+        require_finite(losses, "losses")
+        updates = _side_by_side([game.quickest for game in games], flat)
+        if games[0].quickest.may_fail and not math.isfinite(np.einsum("i->", updates.ravel("K"))):
+            failed = ~np.isfinite(updates).all((1, 2))
+            updates[failed] = _side_by_side(games, flat)[failed]
+    else:
         updates = _aligned((len(games), count + 1, width), losses.dtype)
         for game, out in zip(games, updates, strict=True):
             if not game.rule.is_local:
@@ -188,12 +197,8 @@ def _kept_player(body: Program, head: Program, width: int, thread: int) -> _Play
     return _Player(body, head, width)
 
 
-def _side_by_side(games: Sequence[_Game], given: np.ndarray, losses: np.ndarray) -> Any:
-    """The updates, with the learners in a vector's lanes and a job for each column, or None."""
-    games = [game.quickest for game in games]
-    if len({game.rule for game in games}) > 1 or not games[0].rule.is_local:
-        return None
-    require_finite(given, "losses")
+def _side_by_side(games: Sequence[_Game], losses: np.ndarray) -> np.ndarray:
+    """The updates, with the learners in a vector's lanes, and one job for each column."""
     (program,) = rounds(games[0].rule, losses.dtype.name, True)
     (length, width), count, each = losses.shape, len(games), [game.numbers for game in games]
     updates = np.empty((width, length + 1, count), losses.dtype)
@@ -209,8 +214,7 @@ def _side_by_side(games: Sequence[_Game], given: np.ndarray, losses: np.ndarray)
     arrays[UPDATE] = updates
     by_column = np.ascontiguousarray(losses.T)
     _bind(program, arrays, {GRADIENT: by_column}, stride=count)(jobs, updates.size)
-    has_failed = games[0].may_fail and not np.isfinite(np.einsum("i->", updates.reshape(-1)))
-    return None if has_failed else updates.transpose(2, 1, 0)
+    return updates.transpose(2, 1, 0)
 
 
 def _on_arrays(learner: Learner, traced: Variants, losses: np.ndarray, lr: float) -> np.ndarray:
