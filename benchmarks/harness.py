@@ -4,6 +4,7 @@
 """
 
 import argparse
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -70,3 +71,4 @@ def main(rows: Callable[[int], Iterable[Row]]):
     print(HEADER)
     for row in rows(parser.parse_args().scale):
         print(row, flush=True)
+        gc.collect()  # an optimizer has cycles, and two large cases do not fit in memory
