@@ -1,5 +1,6 @@
 """Traced arithmetic against NumPy, on every back end."""
 
+import functools
 import math
 
 import numpy as np
@@ -118,6 +119,14 @@ def test_exponentials_to_the_ends_of_their_range(device, dtype):
         for name in names:  # within a factor 2 of the subnormals, it may flush too
             expected = getattr(np, name)(x.astype(np.longdouble)).astype(dtype)
             np.testing.assert_allclose(got[name], expected, 4 * limits.eps, 2 * limits.tiny)
+
+
+def test_the_flush_of_a_long_chain_of_maxima(device):
+    """Each maximum uses the one before twice, so a walk that forgets would never end."""
+    x, value = np.array([-1, 0, 2], np.float32), Array("x", "float32").read()
+    largest = functools.reduce(ops.maximum, [value * k for k in range(2, 50)])
+    got = run(device, {Array("y", "float32"): ops.flush(largest)}, {"x": x})
+    assert got["y"].tolist() == [-2, 0, 98]
 
 
 def test_flush_and_the_callers_own_subnormals(device):

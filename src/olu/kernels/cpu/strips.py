@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from olu.kernels.cpu.vectors import I64, REGISTER_BYTES, Vectors, is_flushed, pointer_to
+from olu.kernels.cpu.vectors import I64, REGISTER_BYTES, Vectors, flushed_values, pointer_to
 from olu.kernels.program import NEUTRAL, Array, Program
 from olu.ops import BLOCK
 
@@ -105,7 +105,7 @@ class Strip:
                 one = Vectors(self.builder, 1)  # LLVM would convert every lane
                 converted = one.cast(one.splat(scalars[scalar.value]), scalar.dtype, dtype)
                 values[at] = v.splat(v.first(converted))
-            elif op == "flush" and is_flushed(program, args[0]):
+            elif op == "flush" and args[0] in flushed_values(program):
                 values[at] = values[args[0]]
             elif op == "index":
                 values[at] = v.count_from(self.cursor.start)

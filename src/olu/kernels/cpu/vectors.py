@@ -5,6 +5,7 @@ it. No fast-math flag is set: a rule gives the same bits in every kernel that it
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -38,6 +39,7 @@ _ARITHMETIC = {
 }
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "fma": "fmuladd"}
+_FLUSHING = ("add", "subtract", "multiply", "divide", "fma", "sqrt", "flush")
 
 REGISTER_BYTES = 64 if "+avx512f" in PROCESSOR[2].split(",") else 32
 """Of AVX-512, or else of AVX2. Narrower registers come in pairs."""
@@ -76,16 +78,25 @@ def flushing_subnormals(builder: ir.IRBuilder) -> Iterator[None]:
     control("ldmxcsr", before)
 
 
-def is_flushed(program: Program, at: int) -> bool:
-    """Whether the processor has already seen to it that a value is not subnormal."""
-    op, dtype, args, value = program.instructions[at]
-    if op in ("abs", "negative", "where"):
-        return all(is_flushed(program, arg) for arg in args[op == "where" :])
-    if op == "constant":
-        return not 0 < abs(constant_value(dtype, value)) < np.finfo(dtype).tiny
-    if op == "array":  # as the step before left it
-        return any(a == value and program.instructions[n].op == "flush" for a, n in program.stores)
-    return FLUSHES and op in ("add", "subtract", "multiply", "divide", "fma", "sqrt", "flush")
+@functools.lru_cache(16)
+def flushed_values(program: Program) -> frozenset[int]:
+    """The positions of the values that cannot be subnormal, and so need no flush."""
+    found, instructions = set[int](), program.instructions
+    kept_flushed = {array for array, at in program.stores if instructions[at].op == "flush"}
+    for at, (op, dtype, args, value) in enumerate(instructions):
+        if not is_float(dtype):
+            continue
+        if op in ("abs", "negative", "where"):
+            is_flushed = found.issuperset(args[op == "where" :])
+        elif op == "constant":
+            is_flushed = not 0 < abs(constant_value(dtype, value)) < np.finfo(dtype).tiny
+        elif op == "array":  # as the step before left it
+            is_flushed = value in kept_flushed
+        else:
+            is_flushed = FLUSHES and op in _FLUSHING
+        if is_flushed:
+            found.add(at)
+    return frozenset(found)
 
 
 def element_type(dtype: str) -> ir.Type:
