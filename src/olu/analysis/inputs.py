@@ -38,12 +38,19 @@ def as_numbers(
     return array
 
 
+def has_finite_sum(array: np.ndarray) -> bool:
+    """False for NaN and inf, and for some huge values.
+
+    It takes one pass, no mask, and no BLAS threads to fight the kernels'.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        return math.isfinite(np.einsum("i->", array.ravel("K")))
+
+
 def require_finite(array: np.ndarray, name: str) -> None:
     """Refuse NaN and inf, naming the first."""
-    # One pass, no mask, and no BLAS threads to fight the kernels'. Huge values fall through.
-    with np.errstate(over="ignore", invalid="ignore"):
-        if math.isfinite(np.einsum("i->", array.reshape(-1))):
-            return
+    if has_finite_sum(array):
+        return
     good = np.isfinite(array)
     if not good.all():
         index = np.unravel_index(good.argmin(), array.shape)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from olu.analysis.inputs import as_numbers, as_rounds, require_finite
+from olu.analysis.inputs import as_numbers, as_rounds, has_finite_sum, require_finite
 from olu.compile.game import FAULTS, UPDATE, rounds
 from olu.compile.names import GRADIENT, LR, WEIGHT, Name
 from olu.compile.rules.stacks import Stacks, play_round
@@ -72,7 +72,7 @@ def sweep(learners: Sequence[Learner], losses: Any, lr: Any = 1.0) -> np.ndarray
     ):
         require_finite(losses, "losses")
         updates = _side_by_side([game.quickest for game in games], flat)
-        if games[0].quickest.may_fail and not math.isfinite(np.einsum("i->", updates.ravel("K"))):
+        if games[0].quickest.may_fail and not has_finite_sum(updates):
             failed = ~np.isfinite(updates).all((1, 2))
             updates[failed] = _side_by_side(games, flat)[failed]
     else:
@@ -122,9 +122,9 @@ class _Game:
 
 
 def _game(learner: Learner, lr: float) -> _Game:
-    kind, floats = fields.describe(learner)
     if not is_built_in(learner):
         return _Game(learner, lr)
+    kind, floats = fields.describe(learner)
     if not (kept := _kept_games(kind, lr, *floats.values())):
         kept.append(_Game(learner, lr))
     return kept[0]

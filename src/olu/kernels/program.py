@@ -20,7 +20,7 @@ once. Both get the scalars of the round that would be next.
 """
 
 import functools
-from collections.abc import Container, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -133,11 +133,11 @@ class Program:
     def _hash(self) -> int:
         return hash((self.instructions, self.stores))
 
-    def needed_for(self, *positions: int, given: Container[int] = ()) -> list[int]:
-        """The instructions that some results depend on, in order, back to any that are `given`."""
-        needed = set(positions)
+    def needed_for(self, position: int) -> list[int]:
+        """The instructions that a result depends on, in order."""
+        needed = {position}
         for at in reversed(range(len(self.instructions))):
-            if at in needed and at not in given:
+            if at in needed:
                 needed.update(self.instructions[at].args)
         return sorted(needed)
 

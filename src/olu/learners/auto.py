@@ -130,6 +130,7 @@ def _spread(miss: Value) -> Value:
 def _posterior(state: AutoFTRL.State, misses: Sequence[Value]) -> _Forecasts:
     """Bayes' rule, with Student's t for the misses. The floor keeps every weight a normal float."""
     spreads = list(map(_spread, misses))
+    # Shorter than `ops.minimum`, which keeps NaN. Here a NaN reaches the roots anyway.
     best = functools.reduce(lambda a, b: ops.where(a < b, a, b), spreads)
     roots = [ops.maximum(best / spread, 1e-5) for spread in spreads]
     weights = [o * ((r * r) * (r * r)) for o, r in zip((*state.odds, 1.0), roots, strict=True)]

@@ -5,14 +5,14 @@ import torch
 
 from olu.kernels.cpu.cache import njit
 from olu.torch import _compat
-from olu.torch.parameters import LocalParameter, is_small
+from olu.torch.parameters import LocalParameter, is_small, require_in_range
 
 
 class DenseRows:
     """Room for one parameter's gradient, which is zero but for the rows of the last one."""
 
     def __init__(self, param: LocalParameter) -> None:
-        self._param, self._ids = param, np.arange(0)
+        self._label, self._ids = param.label, np.arange(0)
         self._dense = param.new(param.weight.dtype).zero_()
         self._rows = self._dense.numpy().reshape(len(self._dense), -1)
 
@@ -38,10 +38,8 @@ class DenseRows:
         values = np.ascontiguousarray(values).reshape(len(ids), self._rows.shape[1])
         _clear(self._rows, self._ids)
         self._ids = ids
-        if not _add(self._rows, ids, values):
-            raise IndexError(
-                f"the sparse gradient of {self._param.label} has an index out of range"
-            )
+        if not _add(self._rows, ids, values):  # only then: the check takes as long as the sum
+            require_in_range(ids[None], gradient.shape, f"the sparse gradient of {self._label}")
         return self._dense
 
 
